@@ -1,0 +1,153 @@
+"""Turns TOML tables into typed structs, with errors that name the file, the key and the fix."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
+
+import msgspec
+
+from distrib.durations import parse_duration
+from distrib.errors import ConfigError, UsageError
+from distrib.text import did_you_mean
+
+Duration = Annotated[float, "seconds, or text such as 10m"]
+Text = Annotated[str, "text, where a bare number or boolean counts as its spelling"]
+
+S = TypeVar("S", bound=msgspec.Struct)
+Keys = tuple[str, ...]
+
+_WANTED = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
+
+
+class _SpelledFloat(float):
+    """Remembers its spelling, so that the label `php = 8.10` does not become "8.1"."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A TOML table that knows which file each key came from."""
+
+    data: dict[str, Any]
+    folder: Path
+    keys: Keys = ()
+    origins: dict[Keys, Path] = field(default_factory=dict, repr=False)
+
+    def merge_file(self, path: Path) -> None:
+        """Tables merge key by key, arrays of tables add up, and other values replace."""
+        try:
+            self._merge(self.data, tomllib.loads(read_text(path), parse_float=_SpelledFloat), path)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+    def _merge(
+        self, into: dict[str, Any], new: dict[str, Any], path: Path, keys: Keys = ()
+    ) -> None:
+        for key, value in new.items():
+            here, old = (*keys, key), into.get(key)
+            self.origins[here] = path
+            if isinstance(value, dict):
+                into[key] = old if isinstance(old, dict) else {}
+                self._merge(into[key], value, path, here)
+            elif not keys and isinstance(value, list) and isinstance(old, list | NoneType):
+                into[key] = [*(old or ()), *value]
+                for number in range(len(old or ()) + 1, len(into[key]) + 1):
+                    self.origins[(*here, str(number))] = path
+            else:
+                into[key] = value
+
+    def error(self, problem: object, *keys: str) -> ConfigError:
+        """An error about this table, or about the key below it."""
+        keys = (*self.keys, *keys)
+        known = (keys[:length] for length in range(len(keys), 0, -1))
+        origin = next((f"{self.origins[part]}: " for part in known if part in self.origins), "")
+        return ConfigError(f"{origin}{'.'.join(keys)}: {problem}")
+
+    def split(self, names: Iterable[str]) -> tuple[Self, Self]:
+        """This table's keys that are among `names`, and the others."""
+        wanted = set(names)
+        inside = {key: value for key, value in self.data.items() if key in wanted}
+        outside = {key: value for key, value in self.data.items() if key not in wanted}
+        return replace(self, data=inside), replace(self, data=outside)
+
+    def parse(self, struct: type[S], elsewhere: Mapping[str, str] | None = None) -> S:
+        """`elsewhere` says where keys belong that are valid in some other table."""
+        fields = {info.encode_name: info for info in msgspec.structs.fields(struct)}
+        for key in self.data:
+            if key in fields:
+                continue
+            if elsewhere and key in elsewhere:
+                raise self.error(f"unknown key here; it belongs {elsewhere[key]}", key)
+            hint = did_you_mean(key, [*fields, *(elsewhere or ())])
+            raise self.error(f"unknown key{hint or '; known here: ' + ', '.join(fields)}", key)
+        for key, info in fields.items():
+            if info.required and key not in self.data:
+                raise self.error("this key is required", key)
+        values = {
+            fields[key].name: self._convert(value, fields[key].type, (key,), elsewhere)
+            for key, value in self.data.items()
+        }
+        try:
+            return struct(**values)
+        except (UsageError, ValueError) as error:
+            raise self.error(error) from None
+
+    def _convert(
+        self, value: Any, kind: Any, keys: Keys, elsewhere: Mapping[str, str] | None = None
+    ) -> Any:
+        origin, inner = get_origin(kind), get_args(kind)
+        if origin in (Union, UnionType) and len(inner) == 2 and inner[1] is NoneType:
+            return self._convert(value, inner[0], keys, elsewhere)
+        if origin is list:
+            items = enumerate(value if isinstance(value, list) else [value], start=1)
+            return [self._convert(item, inner[0], (*keys, str(number))) for number, item in items]
+        is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+        if origin is dict or kind is Table or is_struct:
+            if not isinstance(value, dict):
+                raise self.error("must be a table, such as { key = value }", *keys)
+            if origin is dict:
+                return {k: self._convert(v, inner[1], (*keys, k)) for k, v in value.items()}
+            table = replace(self, data=value, keys=(*self.keys, *keys))
+            return table.parse(kind, elsewhere) if is_struct else table
+        try:
+            return self._scalar(value, kind)
+        except (UsageError, msgspec.ValidationError) as error:
+            raise self.error(error, *keys) from None
+
+    def _scalar(self, value: Any, kind: Any) -> Any:
+        if kind == Duration:
+            return parse_duration(value)
+        if kind == Text and isinstance(value, int | float):
+            return getattr(value, "spelling", str(value).lower())
+        if kind is Path:
+            if not isinstance(value, str) or not value.strip() or "\0" in value:
+                raise UsageError("must be a path in quotes, and not empty")
+            return self.folder / os.path.expanduser(value)
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise UsageError(f"must be one of {', '.join(map(repr, get_args(kind)))}")
+        plain = float(value) if isinstance(value, float) else value
+        try:
+            return msgspec.convert(plain, kind, strict=False)
+        except msgspec.ValidationError:
+            if wanted := _WANTED.get(str if kind == Text else kind):
+                raise UsageError(f"must be {wanted}") from None
+            raise
