@@ -1,0 +1,1 @@
+"""Real servers, agents and faults for the tests and the benchmarks."""
