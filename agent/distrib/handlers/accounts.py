@@ -1,0 +1,27 @@
+"""The user that a handler runs as."""
+
+import os
+import pwd
+from typing import NamedTuple
+
+
+class Account(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    home: str
+
+
+def find_account(user: str) -> Account | None:
+    """None if `user` is the one that we run as already."""
+    try:
+        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+    except (KeyError, ValueError):
+        raise ValueError(f"there is no user {user!r}: create it, or correct the name") from None
+    if entry.pw_uid == os.geteuid():
+        return None
+    if os.geteuid() != 0:
+        raise ValueError(f"only root can act as {user}: run the agent as root, or remove this key")
+    groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir)

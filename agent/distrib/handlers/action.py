@@ -1,0 +1,43 @@
+"""What a kind of handler implements."""
+
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+from msgspec import Struct
+
+from distrib.handlers.job import Context, Job
+from distrib.handlers.outcome import Outcome
+
+
+class Action(Struct):
+    """A kind of handler. Its fields are its config keys; one is named as its entry point.
+
+    `__post_init__` may raise ValueError to refuse the config.
+    """
+
+    # True if `run` returns promptly once `job.stopped`. Otherwise it gets a thread of its own,
+    # which is left behind if it outstays the timeout.
+    stops_itself: ClassVar[bool] = False
+    # True if `run` judges the arguments that the config does not declare.
+    judges_arguments: ClassVar[bool] = False
+
+    def run(self, job: Job) -> Outcome:
+        """Does the work. An exception makes the result `failed`."""
+        raise NotImplementedError(f"{type(self).__name__} has no run method")
+
+    def templates(self) -> Iterable[str]:
+        """The texts that `run` gives to `job.fill`, so that a wrong `{name}` is found early."""
+        return ()
+
+    def vet(self, texts: Mapping[str, str], free: frozenset[str]) -> None:
+        """Raises UsageError if an argument would be more than text where this action puts it.
+
+        `free` names the arguments that no type, pattern or choices constrain.
+        """
+
+    def check(self, context: Context) -> list[str]:
+        """Why `run` could not work here, each with its fix. Changes nothing."""
+        return []
+
+    def start(self, context: Context) -> None:
+        """Called once by a running agent, to tidy up after a crash. Must not block."""

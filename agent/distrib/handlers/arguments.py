@@ -1,0 +1,98 @@
+"""The arguments that a handler declares, and the check of what a sender gave."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from distrib.errors import UsageError
+from distrib.text import did_you_mean
+
+_TYPES = {"str": str, "int": int, "float": float, "bool": bool, "json": Any}
+_WANTED = {
+    "str": "text",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "json": "JSON",
+}
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+class Argument(msgspec.Struct):
+    type: Literal["str", "int", "float", "bool", "json"] = "str"
+    pattern: str | None = None
+    choices: list[Any] | None = None
+    default: Any = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise ValueError(f"pattern is no regular expression: {error}") from None
+        if self.choices is not None:
+            if not self.choices:
+                raise ValueError("choices is empty: list the values, or remove it")
+            self.choices = [self._typed("each choice", choice) for choice in self.choices]
+        if not self.required:
+            self.default = self.accept("the default", self.default)
+
+    @property
+    def required(self) -> bool:
+        return self.default is msgspec.UNSET
+
+    @property
+    def free(self) -> bool:
+        """Whether the sender may put any text here."""
+        return self.type in ("str", "json") and self.pattern is None and self.choices is None
+
+    def text(self, value: Any) -> str:
+        return msgspec.json.encode(value).decode() if self.type == "json" else as_text(value)
+
+    def accept(self, what: str, given: Any) -> Any:
+        value = self._typed(what, given)
+        text = self.text(value)
+        if "\0" in text:
+            raise UsageError(f"{what} must not hold NUL")
+        if self.choices is not None and value not in self.choices:
+            listed = ", ".join(map(as_text, self.choices))
+            raise UsageError(f"{what} must be one of {listed}, not {text!r:.60}")
+        if self.pattern is not None and not re.fullmatch(self.pattern, text):
+            raise UsageError(f"{what} must match {self.pattern}, and {text!r:.60} does not")
+        return value
+
+    def _typed(self, what: str, given: Any) -> Any:
+        try:
+            if self.type == "json" and isinstance(given, str):
+                return msgspec.json.decode(given)
+            if self.type == "str" and isinstance(given, int | float):
+                return getattr(given, "spelling", None) or as_text(given)
+            plain = msgspec.json.decode(msgspec.json.encode(given, enc_hook=float))
+            value = msgspec.convert(plain, _TYPES[self.type], strict=False)
+            if not isinstance(value, float) or math.isfinite(value):
+                return value
+        except (msgspec.MsgspecError, TypeError, ValueError, RecursionError):
+            pass
+        raise UsageError(f"{what} must be {_WANTED[self.type]}, not {given!r:.60}")
+
+
+def bind(declared: Mapping[str, Argument], given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given:
+        if name not in declared:
+            takes = f"; this handler takes {', '.join(declared) or 'none'}"
+            hint = did_you_mean(name, declared) or takes
+            raise UsageError(f"unknown argument {name!r:.60}{hint}")
+    bound = {}
+    for name, argument in declared.items():
+        if name in given:
+            bound[name] = argument.accept(f"argument {name}", given[name])
+        elif argument.required:
+            raise UsageError(f"argument {name} is missing: add {name}=VALUE")
+        else:
+            bound[name] = argument.default
+    return bound

@@ -1,0 +1,137 @@
+"""One entry of the handler table, and one run of it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from distrib.handlers import arguments, templates
+from distrib.handlers.action import Action
+from distrib.handlers.arguments import Argument
+from distrib.handlers.clock import GRACE, Clock
+from distrib.handlers.job import Context, Job
+from distrib.handlers.node import Node
+from distrib.handlers.outcome import Outcome
+from distrib.handlers.step import Step
+from distrib.settings import Duration, Table, Text
+from distrib.text import did_you_mean
+
+PING = "ping"
+CLEAR_CACHE = "clearCache"
+
+
+class Options(Struct):
+    """None stands for a default that depends on the handler's name."""
+
+    args: dict[str, Argument] = {}
+    timeout: Duration = 300
+    repeatable: bool | None = None
+    coalesce: bool | None = None
+    on_join: bool | None = None
+    signed: bool | None = None
+    trusted_keys: list[Path] | None = None
+    lane: Text | None = None
+    attempts: int = 3
+
+
+class Ping(Action):
+    stops_itself = True
+
+    def run(self, job: Job) -> Outcome:
+        return Outcome(output="pong")
+
+
+class Invocation:
+    def __init__(self, step: Step, job: Job) -> None:
+        self._step = step
+        self._job = job
+
+    def run(self) -> Outcome:
+        """Blocks, and never raises. The timeout counts from here."""
+        self._job.clock.start()
+        try:
+            return self._step.run(self._job)
+        except RuntimeError as error:  # no more threads
+            return Outcome("failed", error=str(error))
+
+    def cancel(self, grace: float = GRACE) -> None:
+        """From any thread, without blocking: TERM now, and KILL after `grace` seconds."""
+        self._job.clock.cancel(grace)
+
+
+class Handler:
+    def __init__(self, name: str, table: Table, node: Node) -> None:
+        own, rest = table.split(Options.__struct_fields__)
+        options = own.parse(Options)
+        is_ping, is_clear_cache = name == PING, name == CLEAR_CACHE
+        if is_ping:
+            for key in rest.data:
+                hint = did_you_mean(key, Options.__struct_fields__)
+                raise table.error(f"ping is built in and takes only options{hint}", key)
+        self._step = Step(rest, Options.__struct_fields__, Ping() if is_ping else None)
+        self._context = Context(node, None, node.folder, {})
+        self._declared = options.args
+        self._free = frozenset(key for key, argument in options.args.items() if argument.free)
+        self.name = name
+        self.timeout: float = options.timeout
+        self.repeatable = _given(options.repeatable, is_ping or is_clear_cache)
+        self.coalesce = _given(options.coalesce, is_clear_cache)
+        self.on_join = _given(options.on_join, is_clear_cache)
+        self.signed = _given(
+            options.signed, options.trusted_keys is not None or not (is_ping or is_clear_cache)
+        )
+        self.trusted_keys = options.trusted_keys
+        self.lane: str | None = options.lane or (PING if is_ping else None)
+        self.attempts = options.attempts
+        self._validate(table)
+
+    def _validate(self, table: Table) -> None:
+        if self.timeout <= 0:
+            raise table.error('must be more than 0, such as "5m"', "timeout")
+        if self.attempts < 1:
+            raise table.error("must be at least 1", "attempts")
+        for name, argument in self._declared.items():
+            if not re.fullmatch(templates.NAME, name):
+                raise table.error("start with a letter; use letters, digits, _ and -", "args", name)
+            if self.on_join and argument.required:
+                problem = "on_join runs without arguments: add a default, or set on_join = false"
+                raise table.error(problem, "args", name)
+        for key, template in self._step.templates():
+            for name in templates.required_names(template):
+                if name not in self._declared:
+                    fix = f": add args.{name} = {{}}, or write '\\{{{name}}}' for the braces"
+                    hint = did_you_mean(name, self._declared) or fix
+                    raise table.error(f"{{{name}}} is no declared argument{hint}", key)
+
+    def bind(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """The typed arguments with their defaults, or UsageError."""
+        action = self._step.action
+        passed_on = args.keys() - self._declared.keys() if action.judges_arguments else set()
+        bound = arguments.bind(self._declared, {k: args[k] for k in args if k not in passed_on})
+        if bound:
+            action.vet(self._texts(bound), self._free.intersection(args))
+        return bound | {name: args[name] for name in passed_on}
+
+    def invoke(self, args: Mapping[str, Any], command_id: str) -> Invocation:
+        """`args` is what `bind` returned."""
+        job = Job(self._context, command_id, args, self._texts(args), Clock(self.timeout))
+        return Invocation(self._step, job)
+
+    def check(self) -> list[str]:
+        """Why it could not do its work here, each with its fix. Changes nothing."""
+        return self._step.check(self._context)
+
+    def start(self) -> None:
+        try:
+            self._step.start(self._context)
+        except (Exception, SystemExit) as error:
+            self._context.node.report(f"handler {self.name}", f"could not start: {error!r}")
+
+    def _texts(self, args: Mapping[str, Any]) -> dict[str, str]:
+        return {key: self._declared[key].text(args[key]) for key in self._declared if key in args}
+
+
+def _given(value: bool | None, default: bool) -> bool:
+    return default if value is None else value

@@ -1,0 +1,103 @@
+"""An action with its `user`, `cwd` and `env`: a whole handler's work, or one of its steps."""
+
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct, convert, to_builtins
+from msgspec.structs import replace
+
+from distrib.errors import DistribError
+from distrib.handlers.accounts import find_account
+from distrib.handlers.action import Action
+from distrib.handlers.job import Context, Job
+from distrib.handlers.kinds import parse_action
+from distrib.handlers.outcome import Outcome
+from distrib.settings import Table, Text
+
+
+class Surroundings(Struct):
+    user: Text | None = None
+    cwd: Path | None = None
+    env: dict[str, Text] = {}
+
+
+class Step:
+    def __init__(
+        self, table: Table, options: tuple[str, ...] = (), action: Action | None = None
+    ) -> None:
+        """With an `action`, the table must name no kind."""
+        own, rest = table.split(Surroundings.__struct_fields__)
+        self._own = own.parse(Surroundings)
+        for name, value in self._own.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise table.error("a name must not be empty or hold =, and NUL is refused", "env")
+        try:
+            self._account = None if self._own.user is None else find_account(self._own.user)
+        except ValueError as error:
+            raise table.error(error, "user") from None
+        if action is None:
+            self.kind, self.action = parse_action(rest, (*options, *Surroundings.__struct_fields__))
+        else:
+            rest.parse(type(action))
+            self.kind, self.action = "", action
+
+    def templates(self) -> Iterator[tuple[str, str]]:
+        """Each with the key that holds it."""
+        yield from ((self.kind, template) for template in self.action.templates())
+        yield from (("env", template) for template in self._own.env.values())
+
+    def within(self, outer: Context) -> Context:
+        account = outer.account if self._own.user is None else self._account
+        return Context(
+            outer.node, account, self._own.cwd or outer.cwd, {**outer.env, **self._own.env}
+        )
+
+    def check(self, outer: Context) -> list[str]:
+        try:
+            return self.action.check(self.within(outer))
+        except (Exception, SystemExit) as error:
+            return [f"cannot be checked: {_describe(error)}"]
+
+    def start(self, outer: Context) -> None:
+        self.action.start(self.within(outer))
+
+    def run(self, outer: Job) -> Outcome:
+        job = replace(outer, context=self.within(outer.context))
+        if job.stopped:
+            return job.clock.verdict()
+        return self._attempt(job) if self.action.stops_itself else self._supervise(job)
+
+    def _attempt(self, job: Job) -> Outcome:
+        try:
+            outcome = self.action.run(job)
+            if not isinstance(outcome, Outcome):
+                raise TypeError(f"{self.kind} returned {type(outcome).__name__}, not an Outcome")
+            return convert(to_builtins(outcome.storable()), Outcome)  # checks the fields' types
+        except BaseException as error:
+            return Outcome("failed", error=_describe(error)).storable()
+
+    def _supervise(self, job: Job) -> Outcome:
+        clock, outcomes = job.clock, []
+
+        def work() -> None:
+            outcomes.append(self._attempt(job))
+            clock.notify()
+
+        threading.Thread(target=work, name=f"distrib-{self.kind}", daemon=True).start()
+        clock.wait(lambda: clock.kill_at, lambda: outcomes)
+        if not outcomes:
+            verdict = clock.verdict()
+            return replace(verdict, error=f"{verdict.error}, and {self.kind} may still be running")
+        if clock.stopped:
+            verdict = clock.verdict()
+            return replace(outcomes[0], status=verdict.status, error=verdict.error)
+        return outcomes[0]
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, DistribError):
+        return str(error)
+    from traceback import format_exception_only
+
+    return "".join(format_exception_only(error)).strip()

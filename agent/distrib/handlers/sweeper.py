@@ -1,0 +1,95 @@
+"""Deletes the trash that `clear` set aside: later, in a child, at the lowest priority."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from distrib.handlers.accounts import Account
+from distrib.handlers.folders import TRASH_PREFIX
+
+DELAY = 1.0
+PATIENCE_AT_EXIT = 20.0
+
+# `folders` needs only the standard library, so the child imports it alone and starts quickly.
+WORKER = (
+    *(sys.executable, "-I", "-S", "-c"),
+    "import sys; sys.path.append(sys.argv[1]); from folders.worker import main; main()",
+    os.path.dirname(__file__),
+)
+
+
+class Sweeper:
+    def __init__(self, report: Callable[[str, str | None], None]) -> None:
+        self._report = report
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._pending: set[tuple[str, Account | None]] = set()
+        self._troubled: set[str] = set()
+        self._thread: threading.Thread | None = None
+
+    def add(self, folder: str, account: Account | None) -> None:
+        """Has the trash directly in `folder` deleted soon, if there is any."""
+        with self._lock:
+            self._pending.add((folder, account))
+            if self._thread is None:
+                thread = threading.Thread(target=self._work, name="distrib-sweeper", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def close(self) -> None:
+        """A child that needs longer goes on by itself, and the next agent sweeps what is left."""
+        self._closing.set()
+        with self._lock:
+            thread = self._thread
+        if thread:
+            thread.join(PATIENCE_AT_EXIT)
+
+    def _work(self) -> None:
+        while True:
+            self._closing.wait(DELAY)  # a burst of clears shares one child
+            with self._lock:
+                batch, self._pending = self._pending, set()
+            for folder, account in batch:
+                problem = _sweep(folder, account) if _has_trash(folder) else None
+                if problem or folder in self._troubled:
+                    self._report(f"trash in {folder}", problem)
+                    (self._troubled.add if problem else self._troubled.remove)(folder)
+            with self._lock:
+                if not self._pending:
+                    self._thread = None
+                    return
+
+
+def _has_trash(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entry.name.startswith(TRASH_PREFIX) for entry in entries)
+    except OSError:
+        return False
+
+
+def _sweep(folder: str, account: Account | None) -> str | None:
+    try:
+        with subprocess.Popen(
+            [*WORKER, "sweep", msgspec.json.encode(account), folder],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd="/",
+            env={},
+            process_group=0,  # not a session, which the scheduler would give a share of its own
+        ) as child:
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, child.pid, 19)
+            said = child.communicate()[0].decode(errors="replace").strip()
+        if child.returncode == 0:
+            return None
+        cause = said[-500:] or f"exit code {child.returncode}"
+    except OSError as error:
+        cause = str(error)
+    return f"cannot delete old cache entries ({cause}): remove {folder}/{TRASH_PREFIX}* by hand"

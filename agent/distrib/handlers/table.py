@@ -1,0 +1,46 @@
+"""The handlers that a node's config names: all that the node will run."""
+
+from collections.abc import Iterator, Mapping
+
+from distrib import limits
+from distrib.errors import UsageError
+from distrib.handlers.handler import CLEAR_CACHE, PING, Handler
+from distrib.handlers.node import Node
+from distrib.settings import Table
+from distrib.text import did_you_mean
+
+
+class HandlerTable(Mapping[str, Handler]):
+    def __init__(self, tables: Mapping[str, Table], node: Node) -> None:
+        self._node = node
+        self._handlers: dict[str, Handler] = {}
+        for name, table in {PING: Table({}, node.folder), **tables}.items():
+            try:
+                limits.check_id("handler name", name)
+            except UsageError as error:
+                raise table.error(error) from None
+            self._handlers[name] = Handler(name, table, node)
+
+    def __getitem__(self, name: str) -> Handler:
+        return self._handlers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._handlers)
+
+    def __len__(self) -> int:
+        return len(self._handlers)
+
+    def explain_missing(self, name: str) -> str:
+        """Why a command of this name is rejected."""
+        if name == CLEAR_CACHE:
+            return (
+                f"{name} is not configured on this node: add [handlers.{name}] with "
+                'clear = ["/path/to/cache"] to its config'
+            )
+        return f"no handler {name!r:.130} on this node{did_you_mean(name, self)}"
+
+    def start(self) -> None:
+        """For a running agent: sweeps up what a crash left, in the background."""
+        self._node.sweeper.add(str(self._node.state), None)
+        for handler in self.values():
+            handler.start()
