@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import socket
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class Proxy:
         self._port = Port()
         self.port = self._port.number
         self._links = set()
+        self._tasks = set()
         self._stall_new = False
         self._target = self._trap = self._listener = None
         self._loop = asyncio.new_event_loop()
@@ -108,19 +110,31 @@ class Proxy:
             action(link)
 
     async def _end_tasks(self):
-        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        while self._tasks:
             await self._each(_Link.drop)
-            await asyncio.wait(tasks, timeout=0.05)
+            await asyncio.wait(self._tasks, timeout=0.05)
 
     async def _listen(self, listening):
+        # Not an asyncio server: closing one leaks the connections that it is still accepting.
         if listening and not self._listener:
-            self._listener = await asyncio.start_server(self._serve, HOST, self.port, backlog=1024)
+            self._listener = socket.create_server((HOST, self.port), backlog=1024)
+            self._listener.setblocking(False)
+            self._loop.add_reader(self._listener, self._accept)
         elif self._listener and not listening:
+            self._loop.remove_reader(self._listener)
             self._listener.close()
             self._listener = None
 
-    async def _serve(self, from_client, client):
-        self.accepted += 1
+    def _accept(self):
+        with suppress(BlockingIOError, ConnectionError):
+            task = self._loop.create_task(self._serve(self._listener.accept()[0]))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            self.accepted += 1
+
+    async def _serve(self, connection):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        from_client, client = await asyncio.open_connection(sock=connection)
         try:
             from_server, server = await asyncio.open_connection(HOST, self._target)
         except OSError:

@@ -71,6 +71,7 @@ def test_the_proxy_stalls_cuts_and_refuses(proxy):
     with socket.create_server((HOST, 0)) as listener:
         proxy.url_for(f"tcp://{HOST}:{listener.getsockname()[1]}")
         with socket.create_connection((HOST, proxy.port)) as client, listener.accept()[0] as server:
+            wait_for(lambda: proxy.connections)
             proxy.pause()
             client.sendall(b"held")
             server.settimeout(0.1)
