@@ -1,0 +1,14 @@
+"""distrib on a PostgreSQL server with stock settings."""
+
+from contextlib import contextmanager
+
+from benchmarks.systems.distrib_agents import agents
+from support.servers import Postgres
+
+SIZES = (10, 50)
+
+
+@contextmanager
+def running(folder, nodes):
+    with Postgres() as server, agents(folder, nodes, server.create_database()) as fleet:
+        yield fleet
