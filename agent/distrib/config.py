@@ -40,6 +40,7 @@ class InstanceSettings(Struct):
     heartbeat: Duration = 5
     ttl: Duration = 1440
     poll: Duration = 1
+    drain: Duration = 20
 
     def __post_init__(self) -> None:
         if self.id is not None:

@@ -1,0 +1,85 @@
+"""The command line. Each command's module is imported only when that command is used."""
+
+import gc
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from distrib import __version__
+from distrib.errors import DistribError
+from distrib.text import did_you_mean, printable
+
+_COMMANDS = [
+    "init",
+    "agent",
+    "broadcast",
+    "status",
+    "nodes",
+    "migrate",
+    "keygen",
+    "demo",
+]
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name in _COMMANDS:
+            command: click.Command = import_module(f"distrib.cli.{name}").command
+            return command
+        if ctx.resilient_parsing:
+            return None
+        raise click.UsageError(f"no command {name!r}{did_you_mean(name, _COMMANDS)}", ctx)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="distrib %(version)s")
+@click.option("--config", "-c", metavar="PATH", help="The config file.")
+@click.pass_context
+def distrib(context: click.Context, config: str | None) -> None:
+    """Run a command on every node of a fleet through the database you already have."""
+    context.obj = config
+
+
+def main() -> NoReturn:
+    _run(sys.argv[1:])
+
+
+def broadcast_main() -> NoReturn:
+    _run(["broadcast", *sys.argv[1:]])
+
+
+def _run(arguments: list[str]) -> NoReturn:
+    # Importing makes no garbage, and collecting none takes a quarter of a command's time.
+    gc.set_threshold(400_000)
+    code = _exit_code(arguments)
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)  # and tearing the interpreter down takes another
+
+
+def _exit_code(arguments: list[str]) -> int:
+    try:
+        return distrib.main(arguments, "distrib", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "distrib"
+        return _fail(f"{error.format_message()} (see `{command} --help`)", 2)
+    except DistribError as error:
+        return _fail(str(error), error.exit_code)
+    except click.Abort:
+        return 130
+
+
+def _fail(message: str, code: int) -> int:
+    click.echo(f"distrib: {printable(message)}", err=True)
+    return code

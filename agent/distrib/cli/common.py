@@ -1,0 +1,89 @@
+"""Options and output that several commands share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from distrib.durations import parse_duration
+from distrib.errors import UsageError
+from distrib.text import printable
+
+if TYPE_CHECKING:
+    from distrib.config import Config
+    from distrib.fleet.api import Fleet
+
+
+class _Duration(click.ParamType[float]):
+    name = "duration"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            return parse_duration(value)
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+
+
+DURATION = _Duration()
+
+
+def _remember_config(context: click.Context, option: click.Parameter, path: str | None) -> None:
+    context.obj = path or context.obj
+
+
+config_option = click.option(
+    "--config",
+    "-c",
+    metavar="PATH",
+    expose_value=False,
+    callback=_remember_config,
+    help="The config file.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def config_path() -> str | None:
+    path: str | None = click.get_current_context().obj
+    return path
+
+
+def load_config() -> "Config":
+    from distrib.config import Config
+
+    return Config(config_path())
+
+
+def open_fleet() -> "Fleet":
+    config = load_config()
+    from distrib.fleet.api import Fleet
+
+    return click.get_current_context().with_resource(Fleet(config))
+
+
+def parse_pairs(pairs: Sequence[str]) -> dict[str, str]:
+    parsed: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise UsageError(f"{pair!r:.60} is no argument: write KEY=VALUE")
+        if key in parsed:
+            raise UsageError(f"the argument {key} is given twice")
+        parsed[key] = value
+    return parsed
+
+
+def print_json(data: object) -> None:
+    """In ASCII, so that no control character in a node's output reaches a terminal."""
+    import json
+
+    import msgspec
+
+    click.echo(json.dumps(msgspec.to_builtins(data)))
+
+
+def format_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [headings, *([printable(cell) for cell in row] for row in rows)]
+    widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

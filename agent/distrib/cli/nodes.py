@@ -1,0 +1,25 @@
+import click
+
+from distrib.cli.common import config_option, format_table, json_option, open_fleet, print_json
+from distrib.text import printable
+
+
+@click.command("nodes")
+@json_option
+@config_option
+def command(as_json: bool) -> None:
+    """List the registered nodes."""
+    nodes = open_fleet().nodes()
+    if as_json:
+        print_json(nodes)
+    elif not nodes:
+        click.echo("No node is registered: start `distrib agent`.", err=True)
+    else:
+        rows = [
+            [it.id, it.state, ",".join(f"{key}={value}" for key, value in it.labels.items())]
+            for it in nodes
+        ]
+        click.echo(format_table(["ID", "STATE", "LABELS"], rows))
+        for node in nodes:
+            for problem in node.problems:
+                click.echo(printable(f"{node.id}: {problem}"))

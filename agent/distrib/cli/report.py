@@ -1,0 +1,95 @@
+"""A report as text: equal answers are grouped, and problems are never folded away."""
+
+import re
+from datetime import datetime
+
+import click
+
+from distrib.durations import format_duration
+from distrib.fleet.reports import Report
+from distrib.fleet.results import Result
+from distrib.text import counted, printable
+
+_COLOURS = {"ok": "green", "queued": "yellow", "running": "yellow", "skipped": "yellow"}
+_SHOWN_LINES = 10
+
+
+def headline(command: str, targets: int, command_id: str) -> str:
+    return f"{printable(command)} → {counted(targets, 'node')}   id {command_id}"
+
+
+def result_lines(report: Report, full: bool = False) -> list[str]:
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in report.results.values():
+        groups.setdefault((result.status, _detail(result, report)), []).append(result)
+    rows = [
+        (status, len(results), _names(results, fold=status == "ok"), _lines(detail, results, full))
+        for (status, detail), results in sorted(groups.items(), key=lambda it: it[0][0] != "ok")
+    ]
+    if report.lost:
+        lost = ["no target: its registration has expired"]
+        rows.append(("lost", len(report.lost), ", ".join(map(printable, report.lost)), lost))
+    status_width = max((len(row[0]) for row in rows), default=0)
+    count_width = max((len(str(row[1])) for row in rows), default=0) + 2
+    names_width = max((len(row[2]) for row in rows if len(row[2]) <= 32), default=0)
+    lines = []
+    for status, count, names, details in rows:
+        label = click.style(status.ljust(status_width), fg=_COLOURS.get(status, "red"))
+        start = f"  {label} {count:{count_width}}  {names.ljust(names_width)}"
+        if len(details) == 1 and len(names) <= 32:
+            lines.append(f"{start}   {details[0]}".rstrip())
+        else:
+            lines += [start.rstrip(), *(f"      {line}" for line in details if line)]
+    return lines
+
+
+def summary(report: Report, elapsed: float | None) -> str:
+    ok = sum(result.status == "ok" for result in report.results.values())
+    text = f"{ok:,} of {len(report.results):,} ok"
+    if elapsed is not None:
+        text += f" in {elapsed:.2f} s"
+        if ok < len(report.results):
+            return f"{text}. Follow up: distrib status {report.id}"
+    return f"{text}."
+
+
+def local_time(moment: datetime, now: datetime) -> str:
+    near = abs((moment - now).total_seconds()) < 12 * 3600
+    return moment.astimezone().strftime("%H:%M" if near else "%Y-%m-%d %H:%M")
+
+
+def _detail(result: Result, report: Report) -> str:
+    if not result.pending:
+        return "\n".join(part for part in (result.error, result.output.rstrip()) if part)
+    if result.awaited:
+        return result.error or ""
+    seen = ""
+    if result.last_seen:
+        ago = max((report.as_of - result.last_seen).total_seconds(), 1)
+        seen = f": last seen {format_duration(round(ago))} ago"
+    if result.status == "running":
+        return f"{result.node}{seen}"
+    return f"{result.node}{seen}; runs on return until {local_time(report.expires, report.as_of)}"
+
+
+def _lines(detail: str, results: list[Result], full: bool) -> list[str]:
+    lines = [printable(line.rstrip("\r").expandtabs()) for line in detail.split("\n")]
+    if not full:
+        if (hidden := len(lines) - _SHOWN_LINES) > 1:
+            note = f"… {counted(hidden, 'more line')}: see `distrib status`"
+            lines = [lines[0], note, *lines[1 - _SHOWN_LINES :]]
+        lines = [line if len(line) <= 400 else f"{line[:400]}…" for line in lines]
+    durations = sorted(result.duration for result in results if result.duration)
+    if durations and results[0].status == "ok":
+        median = format_duration(durations[len(durations) // 2])
+        lines[-1] = f"{lines[-1]} ({'median ' * (len(results) > 1)}{median})".lstrip()
+    return lines
+
+
+def natural_order(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]
+
+
+def _names(results: list[Result], fold: bool) -> str:
+    names = sorted((printable(result.instance) for result in results), key=natural_order)
+    return f"{names[0]} … {names[-1]}" if fold and len(names) > 3 else ", ".join(names)

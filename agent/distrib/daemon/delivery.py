@@ -1,0 +1,47 @@
+"""One message on its way through the agent: read, admitted, run, answered."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from distrib.daemon.journal import Run
+from distrib.fleet.commands import Command
+from distrib.fleet.results import Result
+from distrib.handlers import Handler
+from distrib.registry.store import FOREVER, Message
+
+
+class Delivery(Struct, eq=False):
+    message: Message
+    #: When the message was last known to be in the register, by the monotonic clock.
+    seen: float
+    name: str = "?"
+    #: None for a bare name.
+    command: Command | None = None
+    #: Set once it may run.
+    handler: Handler | None = None
+    args: dict[str, Any] = {}
+    signed: bool = False
+    run: Run | None = None
+    result: Result | None = None
+
+    @property
+    def id(self) -> str:
+        return self.message.key
+
+    @property
+    def ready_at(self) -> int:
+        return max(self.message.ready_at, self.command.not_before if self.command else 0)
+
+    @property
+    def deadline(self) -> int:
+        """When it must have started. A claimed command never expires."""
+        if self.message.owner:
+            return FOREVER
+        return min(self.message.expires_at, self.command.expires if self.command else FOREVER)
+
+    @property
+    def due(self) -> int:
+        return (
+            max(self.command.sent, self.command.not_before) if self.command and self.signed else 0
+        )

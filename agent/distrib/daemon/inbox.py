@@ -1,0 +1,117 @@
+"""Reads this node's inbox, and keeps track of each message until it is answered."""
+
+import math
+import time
+
+from distrib.daemon.admission import Admission
+from distrib.daemon.delivery import Delivery
+from distrib.daemon.lanes import Lanes
+from distrib.daemon.membership import Membership
+from distrib.daemon.outbox import Outbox
+from distrib.errors import UsageError
+from distrib.fleet import commands
+from distrib.registry.sql.store import SqlStore
+from distrib.registry.store import Message
+
+_MOST_HELD = 10_000
+#: The loop gets a turn after this long: admitting a backlog takes time.
+_TURN = 0.5
+
+
+class Inbox:
+    def __init__(
+        self,
+        store: SqlStore,
+        membership: Membership,
+        admission: Admission,
+        lanes: Lanes,
+        outbox: Outbox,
+    ) -> None:
+        self._store = store
+        self._membership = membership
+        self._admission = admission
+        self._lanes = lanes
+        self._outbox = outbox
+        self._held: dict[str, Delivery] = {}
+        self._rested_at = 0.0
+        #: When to read next, by the monotonic clock.
+        self.read_at = 0.0
+
+    def expect_mail(self) -> None:
+        self.read_at = min(self.read_at, self._rested_at if self._held else 0)
+
+    def read(self) -> None:
+        """All of it, each time: ids commit out of order, so a cursor would skip some."""
+        began = time.monotonic()
+        messages = self._store.scan(
+            self._membership.inbox, limit=_MOST_HELD, most_bytes=commands.INLINE_BYTES
+        )
+        seen = time.monotonic()
+        # Reading a long backlog again for each new command would leave no time to run it.
+        self._rested_at = seen + min(len(messages) * 0.0001, 1)
+        self._drop_changed({message.key: message for message in messages}, began)
+        read_at = seen + 1 if len(messages) == _MOST_HELD else math.inf
+        for message in messages:
+            if message.key in self._held:
+                continue
+            if time.monotonic() - seen > _TURN:
+                read_at = 0
+                break
+            delivery = Delivery(message, began)
+            if (early := self._early_by(delivery)) <= 0:
+                self._admission.admit(delivery, "broadcast")
+                early = 0 if delivery.result else self._early_by(delivery)
+            if early > 0:
+                read_at = min(read_at, time.monotonic() + early)
+            else:
+                self._accept(delivery)
+        self.read_at = read_at
+
+    def _early_by(self, delivery: Delivery) -> float:
+        return (delivery.ready_at - self._store.now()) / 1e6
+
+    def _drop_changed(self, present: dict[str, Message], seen: float) -> None:
+        """A message that waits in a lane may since have been cancelled, or sent anew."""
+        for delivery in list(self._lanes.waiting()):
+            message = present.get(delivery.id)
+            if message and message.version == delivery.message.version:
+                delivery.seen = seen
+            elif delivery.id in self._held:
+                self._lanes.withdraw(delivery)
+                self.forget(delivery)
+
+    def take_hint(self, hint: bytes) -> None:
+        """A ping rides in its wake-up. It is answered only if the inbox really holds it."""
+        delivery = self._ping_in(hint)
+        if delivery is None:
+            self.expect_mail()
+        elif delivery.id not in self._held:
+            self._accept(delivery)
+
+    def _ping_in(self, hint: bytes) -> Delivery | None:
+        ping = self._membership.policy.handlers["ping"]
+        if not hint or ping.signed or not ping.repeatable or ping.lane != "ping":
+            return None
+        try:
+            envelope = commands.unseal(hint)
+            if isinstance(envelope, str):
+                return None
+            command = commands.read_command(envelope)
+            me = self._membership
+            if command.handler != "ping" or command.args or not command.selector.selects(me.id, me):
+                return None
+        except UsageError:
+            return None
+        message = Message(me.inbox, command.id, hint)
+        return Delivery(message, time.monotonic(), "ping", command, ping)
+
+    def _accept(self, delivery: Delivery) -> None:
+        self._held[delivery.id] = delivery
+        if delivery.result:
+            self._outbox.add(delivery)
+        else:
+            self._lanes.add(delivery)
+
+    def forget(self, delivery: Delivery) -> None:
+        if self._held.get(delivery.id) is delivery:
+            del self._held[delivery.id]

@@ -1,0 +1,140 @@
+"""What this node has run, kept on its own disk: one JSON line per change, compacted as it grows."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from distrib.errors import ConfigError
+from distrib.fleet.results import Result
+
+FORMAT = 1
+RUNS_PER_HANDLER = 5000
+_SLACK_BYTES = 256 * 1024
+
+
+class Run(Struct, tag="run", omit_defaults=True, gc=False):
+    handler: str
+    id: str
+    #: When a signed command became due; 0 for an unsigned one, whose times anybody can write.
+    due: int = 0
+    #: None from its start to its end.
+    result: Result | None = None
+
+
+class Memory(Struct, tag="memory"):
+    v: int = FORMAT
+    #: When it was begun, by the register's clock.
+    born: int = 0
+    #: By handler, the newest `due` that has been forgotten.
+    forgotten: dict[str, int] = {}
+
+
+_decoder: msgspec.json.Decoder[Run | Memory] = msgspec.json.Decoder(Run | Memory)
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "journal"
+        self.memory = Memory()
+        self._runs: dict[str, dict[str, Run]] = {}
+        self._fd: int | None = None
+        self._room = 0
+        self._load()
+
+    def _load(self) -> None:
+        try:
+            lines = self.path.read_bytes().splitlines()
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise ConfigError(f"cannot read {self.path}: {error.strerror}") from None
+        for line in lines:
+            with suppress(msgspec.DecodeError, UnicodeError):  # torn by a crash or a full disk
+                entry = _decoder.decode(line)
+                if isinstance(entry, Run):
+                    self._remember(entry)
+                else:
+                    self.memory = entry
+        if self.memory.v > FORMAT:
+            raise ConfigError(f"{self.path} is from a newer distrib: upgrade this one")
+
+    def find(self, handler: str, command_id: str) -> Run | None:
+        return self._runs.get(handler, {}).get(command_id)
+
+    def runs(self) -> Iterator[Run]:
+        return (run for runs in self._runs.values() for run in runs.values())
+
+    def record_start(self, run: Run) -> None:
+        """Raises OSError unless it is safely on the disk."""
+        self._append(run, flush=True)
+        self._remember(run)
+
+    def record_end(self, run: Run) -> None:
+        """If this is lost the run counts as interrupted, or is repeated where that is allowed."""
+        self._remember(run)
+        with suppress(OSError):
+            self._append(run, flush=False)
+
+    def trim(self, run: Run) -> None:
+        """The register has its result now. The status is enough to answer a redelivery."""
+        if result := run.result:
+            truncated = result.truncated or bool(result.output)
+            error = result.error and result.error[:200]
+            run.result = replace(result, output="", truncated=truncated, error=error)
+
+    def save(self) -> None:
+        """Store `memory`, if the disk allows."""
+        with suppress(OSError):
+            self._append(self.memory, flush=True)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _remember(self, run: Run) -> None:
+        runs = self._runs.setdefault(run.handler, {})
+        runs[run.id] = run
+        if len(runs) > RUNS_PER_HANDLER:
+            oldest = runs.pop(next(iter(runs)))
+            forgotten = self.memory.forgotten
+            forgotten[run.handler] = max(forgotten.get(run.handler, 0), oldest.due)
+
+    def _append(self, entry: Run | Memory, flush: bool) -> None:
+        try:
+            # A journal that has been deleted under us would take writes and keep nothing.
+            if self._fd is None or self._room < 0 or not os.fstat(self._fd).st_nlink:
+                self._compact()
+            assert self._fd is not None
+            line = msgspec.json.encode(entry) + b"\n"
+            self._room -= len(line)
+            if os.write(self._fd, line) < len(line):
+                raise OSError(0, "No space left on device")
+            if flush:
+                os.fsync(self._fd)
+        except OSError:
+            self.close()
+            raise
+
+    def _compact(self) -> None:
+        self.close()
+        content = msgspec.json.Encoder().encode_lines([self.memory, *self.runs()])
+        folder, draft = self.path.parent, self.path.with_suffix(".new")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path)
+        folder_fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(folder_fd)
+        finally:
+            os.close(folder_fd)
+        self._fd = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+        self._room = len(content) // 2 + _SLACK_BYTES

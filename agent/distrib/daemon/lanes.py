@@ -1,0 +1,202 @@
+"""Runs admitted commands: in each lane one at a time, in the order sent, off the main thread."""
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from msgspec import Struct
+
+from distrib.daemon.delivery import Delivery
+from distrib.daemon.journal import Journal, Run
+from distrib.daemon.mailbox import Mailbox
+from distrib.daemon.membership import Membership
+from distrib.fleet.instances import moment
+from distrib.fleet.results import Result
+from distrib.handlers import Invocation, Outcome
+from distrib.registry.sql.store import SqlStore
+
+#: A repeatable command needs no claim for this long after it was seen in the inbox. Later on
+#: the claim tells whether it was cancelled, and lets the sender see that it is running.
+_UNCLAIMED = 0.25
+_NEAR_DEADLINE = 5_000_000
+
+
+class _Execution(Struct):
+    #: More than one when they are coalesced.
+    deliveries: list[Delivery]
+    invocation: Invocation
+    started: int
+    claim_at: float
+    abandoned: bool = False
+
+
+class Lanes:
+    def __init__(
+        self,
+        store: SqlStore,
+        membership: Membership,
+        journal: Journal,
+        mailbox: Mailbox,
+        done: Callable[[Delivery], None],
+    ) -> None:
+        """`done` gets each delivery back: with its result, or with none if it is not ours now."""
+        self._store = store
+        self._membership = membership
+        self._journal = journal
+        self._mailbox = mailbox
+        self._done = done
+        self._waiting: dict[str, OrderedDict[Delivery, None]] = {}
+        self._running: dict[str, _Execution] = {}
+        self._threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="lane")
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def next_claim(self) -> float:
+        return min((it.claim_at for it in self._running.values()), default=math.inf)
+
+    @property
+    def startable(self) -> bool:
+        return any(queue and lane not in self._running for lane, queue in self._waiting.items())
+
+    def waiting(self) -> Iterator[Delivery]:
+        return (delivery for queue in self._waiting.values() for delivery in queue)
+
+    def add(self, delivery: Delivery) -> None:
+        assert delivery.handler
+        self._waiting.setdefault(delivery.handler.lane or "", OrderedDict())[delivery] = None
+
+    def withdraw(self, delivery: Delivery) -> bool:
+        """Take back one that has not started."""
+        for queue in self._waiting.values():
+            if delivery in queue:
+                del queue[delivery]
+                return True
+        return False
+
+    def start(self) -> None:
+        for lane, queue in self._waiting.items():
+            for _ in range(100):  # then the loop gets a turn
+                if not queue or lane in self._running:
+                    break
+                self._start_next(lane, queue)
+
+    def _start_next(self, lane: str, queue: OrderedDict[Delivery, None]) -> None:
+        first = next(iter(queue))
+        handler = first.handler
+        assert handler
+        group = []
+        for delivery in queue:
+            if delivery is not first and not (
+                handler.coalesce and delivery.handler is handler and delivery.args == first.args
+            ):
+                break
+            group.append(delivery)
+        # Every use of the register comes first: if one fails, they are all still waiting.
+        now = self._store.now()
+        ours = [now < it.deadline and self._secure(it, now) for it in group]
+        starting = []
+        for delivery, is_ours in zip(group, ours, strict=True):
+            del queue[delivery]
+            if is_ours and self._record_start(delivery):
+                starting.append(delivery)
+                continue
+            if now >= delivery.deadline:
+                error = "it expired before the node started it"
+                delivery.result = Result(self._membership.id, "expired", error=error)
+            self._done(delivery)
+        if not starting:
+            return
+        claim_at = time.monotonic() + _UNCLAIMED if handler.repeatable else math.inf
+        invocation = handler.invoke(first.args, starting[-1].id)
+        execution = self._running[lane] = _Execution(starting, invocation, now, claim_at)
+        if lane == handler.name == "ping":  # it does nothing, so a thread would be all of its cost
+            self._finish(lane, execution, invocation.run(), 0)
+        else:
+            self._threads.submit(self._execute, lane, execution)
+
+    def _secure(self, delivery: Delivery, now: int) -> bool:
+        assert delivery.handler
+        if (
+            delivery.handler.repeatable
+            and not delivery.message.owner
+            and time.monotonic() - delivery.seen < _UNCLAIMED
+            and delivery.deadline - now > _NEAR_DEADLINE
+        ):
+            return True
+        return self._claim(delivery)
+
+    def _claim(self, delivery: Delivery) -> bool:
+        me, message = self._membership, delivery.message
+        claimed = self._store.claim(
+            message, me.incarnation, message.ready_at, delivery.deadline, me.fence
+        )
+        delivery.message = claimed or message
+        return claimed is not None
+
+    def _record_start(self, delivery: Delivery) -> bool:
+        assert delivery.handler
+        if delivery.handler.repeatable:
+            return True
+        try:
+            self._journal.record_start(Run(delivery.name, delivery.id, delivery.due))
+        except OSError as error:
+            problem = f"not started: cannot write to {self._journal.path}: {error.strerror}"
+            delivery.result = Result(self._membership.id, "failed", error=problem)
+            return False
+        return True
+
+    def claim_slow_ones(self) -> None:
+        for execution in self._running.values():
+            if execution.claim_at <= time.monotonic():
+                for delivery in execution.deliveries:
+                    if delivery.message.owner != self._membership.incarnation:
+                        self._claim(delivery)
+                execution.claim_at = math.inf
+
+    def _execute(self, lane: str, execution: _Execution) -> None:
+        began = time.monotonic()
+        outcome = execution.invocation.run()
+        duration = round(time.monotonic() - began, 6)
+        self._mailbox.post(partial(self._finish, lane, execution, outcome, duration))
+
+    def _finish(self, lane: str, execution: _Execution, outcome: Outcome, duration: float) -> None:
+        del self._running[lane]
+        result = Result(
+            self._membership.id,
+            outcome.status,
+            outcome.output,
+            outcome.truncated,
+            outcome.error,
+            outcome.exit_code,
+            moment(execution.started),
+            duration,
+        )
+        cut_short = execution.abandoned and outcome.status == "cancelled"
+        if cut_short:
+            result.status, result.error = "interrupted", "the agent was stopped while it ran"
+        for delivery in execution.deliveries:
+            assert delivery.handler
+            if cut_short and delivery.handler.repeatable:
+                self._done(delivery)  # the next agent runs it again
+                continue
+            delivery.result = result
+            if delivery.signed or not delivery.handler.repeatable:
+                delivery.run = Run(delivery.name, delivery.id, delivery.due, result)
+                self._journal.record_end(delivery.run)
+            self._done(delivery)
+
+    def abandon(self) -> None:
+        """End what is running, because the agent must stop."""
+        for execution in self._running.values():
+            if not execution.abandoned:
+                execution.abandoned = True
+                execution.invocation.cancel(grace=2)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)

@@ -1,0 +1,69 @@
+"""Results on their way to the register. They wait here, and in the journal, while it is away."""
+
+from distrib.daemon.delivery import Delivery
+from distrib.daemon.journal import Journal
+from distrib.daemon.membership import Membership
+from distrib.durations import micros
+from distrib.fleet.results import result_draft
+from distrib.logs import Logger
+from distrib.registry.sql.store import SqlStore
+from distrib.registry.store import Draft, Message
+
+_BATCH = 100
+
+
+class Outbox:
+    def __init__(
+        self, store: SqlStore, membership: Membership, journal: Journal, log: Logger
+    ) -> None:
+        self._store = store
+        self._membership = membership
+        self._journal = journal
+        self._log = log
+        self._unlogged: list[Delivery] = []
+        self.waiting: list[Delivery] = []
+
+    def add(self, delivery: Delivery) -> None:
+        self.waiting.append(delivery)
+        self._unlogged.append(delivery)
+
+    def flush(self) -> list[tuple[Delivery, bool]]:
+        """Store one batch. Returns each delivery with whether its message was still there."""
+        me = self._membership
+        # A claim was fenced when it was made. It is also what marks a result worth a disk flush:
+        # if any other is lost, its message is back in the inbox and is answered again.
+        claimed = self.waiting[0].message.owner == me.incarnation
+        batch = [it for it in self.waiting if (it.message.owner == me.incarnation) == claimed]
+        del batch[_BATCH:]
+        answers = [self._answer(delivery) for delivery in batch]
+        settled = self._store.settle(answers, None if claimed else me.fence, durable=claimed)
+        sent = set(batch)
+        self.waiting = [delivery for delivery in self.waiting if delivery not in sent]
+        for delivery in batch:
+            if delivery.run:
+                self._journal.trim(delivery.run)
+        return list(zip(batch, settled, strict=True))
+
+    def _answer(self, delivery: Delivery) -> tuple[Message, Draft]:
+        assert delivery.result
+        keep_until = delivery.command.keep_until if delivery.command else 0
+        if not keep_until:
+            retention = self._membership.policy.config.register.retention
+            keep_until = self._store.now() + micros(retention)
+        return delivery.message, result_draft(delivery.id, delivery.result, keep_until)
+
+    def log(self) -> None:
+        """Apart from `add`, so that the sender does not wait for the log."""
+        for delivery in self._unlogged:
+            result, command = delivery.result, delivery.command
+            assert result
+            (self._log.info if result.status == "ok" else self._log.warning)(
+                "command",
+                command=delivery.name,
+                command_id=delivery.id,
+                sender=command.sender[:200] if command else None,
+                status=result.status,
+                duration=result.duration,
+                error=result.error,
+            )
+        self._unlogged.clear()

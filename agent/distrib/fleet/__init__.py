@@ -1,0 +1,1 @@
+"""A fleet, as a set of topics in a register."""

@@ -1,0 +1,106 @@
+"""A command, and the envelope that carries it with its signature."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from distrib import limits
+from distrib.errors import UsageError
+from distrib.fleet import topics
+from distrib.fleet.selector import Selector
+from distrib.fleet.signing import Signer
+from distrib.registry.bodies import check_body
+from distrib.registry.sql.store import SqlStore
+
+FORMAT = 1
+#: A larger envelope is stored once, and inboxes get `REFERENCE`.
+INLINE_BYTES = 2000
+#: The arguments, and as much again for the selector and the rest.
+ENVELOPE_BYTES = 2 * limits.BODY_BYTES
+
+Kind = Literal["broadcast", "queue", "retained", "local"]
+
+
+class Command(Struct, omit_defaults=True):
+    """All of it is signed. Times are the register's."""
+
+    register: str
+    id: str
+    kind: Kind
+    handler: str
+    sent: int
+    expires: int
+    not_before: int = 0
+    args: dict[str, Any] = {}
+    selector: Selector = field(default_factory=Selector)
+    sender: str = ""
+    #: When its record and results go, at the latest.
+    keep_until: int = 0
+
+
+class Envelope(Struct, omit_defaults=True):
+    v: int
+    #: Kept as bytes, so that the signature also covers fields that this version does not know.
+    command: Raw = Raw(b"")
+    key: str | None = None
+    signature: bytes | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        return not self.command
+
+
+REFERENCE = msgspec.json.encode(Envelope(FORMAT))
+
+_body_decoder: msgspec.json.Decoder[str | Envelope] = msgspec.json.Decoder(str | Envelope)
+_command_decoder = msgspec.json.Decoder(Command)
+
+
+def seal(command: Command, signer: Signer | None) -> bytes:
+    try:
+        data = msgspec.json.encode(command)
+    except UnicodeError:
+        raise UsageError("the command holds bytes that are not UTF-8 text") from None
+    envelope = Envelope(FORMAT, Raw(data))
+    if signer:
+        envelope.key, envelope.signature = signer.fingerprint, signer.sign(data)
+    sealed = msgspec.json.encode(envelope)
+    if len(sealed) > ENVELOPE_BYTES:
+        raise UsageError("the command and its selector are over the limit of 2 MiB")
+    return sealed
+
+
+def unseal(body: bytes | None) -> str | Envelope:
+    """An envelope, or the bare name of a handler."""
+    if body is None:
+        raise UsageError("the message is over the limit of 1 MiB")
+    try:
+        content = _body_decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UsageError(f"the message is not a command: {error!s:.200}") from None
+    if isinstance(content, Envelope) and content.v != FORMAT:
+        raise UsageError(f"the command has format {content.v}: upgrade distrib on this node")
+    return content
+
+
+def fetch_command(store: SqlStore, key: str, envelope: Envelope) -> tuple[Envelope, Command]:
+    """The command in an envelope, or in the one that it refers to."""
+    if envelope.is_reference:
+        payload = store.get(topics.PAYLOADS, key, ENVELOPE_BYTES)
+        content = unseal(payload.body) if payload else None
+        if not isinstance(content, Envelope):
+            raise UsageError("the message is not a command, and refers to none")
+        envelope = content
+    return envelope, read_command(envelope)
+
+
+def read_command(envelope: Envelope) -> Command:
+    try:
+        command = _command_decoder.decode(envelope.command)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UsageError(f"the message is not a command: {error!s:.200}") from None
+    check_body(command.args, "the arguments")
+    if not all(0 <= it < 2**63 for it in (command.sent, command.expires, command.keep_until)):
+        raise UsageError("the message is not a command: its times are out of range")
+    return command

@@ -1,0 +1,137 @@
+"""Keeps the tables bounded. One agent at a time does it, under a lease, in small batches."""
+
+import math
+import random
+import time
+
+from distrib import limits
+from distrib.durations import DAY, micros
+from distrib.errors import UsageError
+from distrib.fleet import commands, topics
+from distrib.fleet.instances import Instance, read_instances
+from distrib.fleet.records import RECORD_BYTES, Record, as_record
+from distrib.fleet.results import Result, settle_for
+from distrib.registry.keys import first_key_at
+from distrib.registry.sql.store import SqlStore
+from distrib.registry.store import Draft, Message
+
+_BATCH = 500
+_LEASE = "housekeeping"
+#: Counting the results is the one step whose cost grows with the history.
+_COUNT_EVERY = 300
+
+
+class Housekeeper:
+    def __init__(self, store: SqlStore, owner: str) -> None:
+        self._store = store
+        self._owner = owner
+        self._lease: Message | None = None
+        self._next_try = 0.0
+        self._counted = -math.inf
+        self._crowded_out = ""
+        self._swept_to = ""
+
+    def lead(self, lease: float) -> bool:
+        """Take or renew the lease, if nobody else holds it."""
+        if time.monotonic() < self._next_try:
+            return False
+        held = self._lease or self._store.get(topics.LEASES, _LEASE)
+        if held is None:
+            self._store.put_new([Draft([topics.LEASES], _LEASE, b"null")])
+            return self.lead(lease)
+        now = self._store.now()
+        if held.owner == self._owner or not now < held.ready_at < now + micros(DAY):
+            self._lease = self._store.claim(held, self._owner, now + micros(lease))
+        if not self._lease:
+            self._next_try = time.monotonic() + lease * random.uniform(0.5, 1.5)
+        return self._lease is not None
+
+    def resign(self) -> None:
+        if self._lease:
+            self._store.release(self._lease, 0)
+            self._lease = None
+
+    def sweep(self, retention: float) -> bool:
+        """One batch of each chore. Returns whether there is more to do."""
+        # An agent must learn that a clearCache has expired, so inboxes are not pruned.
+        pruned = self._store.prune(_BATCH, spare=topics.COMMANDS)
+        departed = self._sweep_instances(retention)
+        return self._sweep_history(retention) or departed or pruned == _BATCH
+
+    def _sweep_instances(self, retention: float) -> bool:
+        store = self._store
+        # Counted first: an inbox that is seen before its node is seen to be gone is an orphan.
+        backlog = store.count_below(topics.COMMANDS)
+        instances = {topics.inbox(it.id): it for it in read_instances(store)}
+        now = store.now()
+        orphans = [inbox for inbox in backlog if inbox not in instances or instances[inbox].lapsed]
+        for inbox in random.sample(orphans, min(len(orphans), 100)):
+            self._expire_inbox(inbox, instances.get(inbox), retention)
+        long_ago = now - micros(min(DAY, retention))
+        gone = [
+            it.message
+            for inbox, it in instances.items()
+            if it.message.expires_at < long_ago
+            or (it.lapsed and it.state == "left" and inbox not in backlog)
+        ]
+        store.remove(gone[:_BATCH])
+        return len(gone) > _BATCH
+
+    def _expire_inbox(self, inbox: str, instance: Instance | None, retention: float) -> None:
+        """If its node returns it joins anew and clears its cache, so nobody needs these."""
+        store, name = self._store, topics.last_part(inbox)
+        state = instance.state if instance else "lost"
+        messages = store.scan(inbox, limit=_BATCH, most_bytes=commands.INLINE_BYTES)
+        now = store.now()
+        answers = []
+        for message in messages:
+            if now < self._expiry(message, retention):
+                continue
+            result = Result(name, "expired", error="the node did not come back", node=state)
+            if message.owner:
+                result.status, result.error = "interrupted", "the node vanished while it ran"
+            answers.append((message, result))
+        settle_for(store, answers, now + micros(retention))
+
+    def _expiry(self, message: Message, retention: float) -> int:
+        try:
+            content = commands.unseal(message.body)
+            if not isinstance(content, str):
+                return commands.fetch_command(self._store, message.key, content)[1].expires
+        except UsageError:
+            pass
+        return min(message.expires_at, message.touched_at + micros(retention))
+
+    def _sweep_history(self, retention: float) -> bool:
+        """Remove the broadcasts that are over, if they are past retention or crowded out."""
+        store = self._store
+        if time.monotonic() - self._counted > _COUNT_EVERY:
+            self._counted = time.monotonic()
+            first_excess = store.topic_from_end(topics.RESULTS, limits.RESULTS)
+            self._crowded_out = topics.last_part(first_excess or "")
+        now = store.now()
+        last = max(first_key_at(now - micros(retention)), self._crowded_out)
+        page = store.scan(topics.BROADCASTS, after=self._swept_to, limit=100, most_bytes=0)
+        old = [message for message in page if message.key <= last]
+        self._swept_to, rows = "", 0
+        for message in old:
+            full = store.get(topics.BROADCASTS, message.key, RECORD_BYTES)
+            record = as_record(full) if full else None
+            if record is None or self._is_over(record, now):
+                self._forget(message, record)
+            rows += len(record.targets) if record else 0
+            if rows > 10 * _BATCH or message is page[-1]:
+                self._swept_to = message.key
+                break
+        return bool(self._swept_to)
+
+    def _is_over(self, record: Record, now: int) -> bool:
+        answered = self._store.count(topics.results(record.command.id))
+        return answered >= max(len(record.targets), 1) or now >= record.command.keep_until
+
+    def _forget(self, message: Message, record: Record | None) -> None:
+        key = (record and record.key) or message.key
+        # The record goes first, so that no report is made of half the results.
+        extras = [Message(topics.KEYS, key, None), Message(topics.PAYLOADS, message.key, None)]
+        self._store.remove([message, *extras])
+        self._store.remove_topics([topics.results(message.key)])

@@ -1,0 +1,92 @@
+"""Registrations, and the state of the nodes behind them."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from distrib.fleet import topics
+from distrib.registry.sql.store import SqlStore
+from distrib.registry.store import Message
+
+FORMAT = 1
+MISSED_HEARTBEATS = 3
+
+State = Literal["live", "late", "left", "lost"]
+
+
+class Registration(Struct, omit_defaults=True, gc=False):
+    v: int
+    heartbeat: float
+    labels: dict[str, str] = {}
+    handlers: list[str] = []
+    version: str = ""
+    #: Fingerprints of the keys that it trusts.
+    keys: list[str] = []
+    left: bool = False
+    #: What is wrong on the node, for `nodes` to show.
+    problems: list[str] = []
+
+
+class Instance(Struct, gc=False):
+    """A registration as it was read."""
+
+    id: str
+    state: State
+    #: Whether it has expired, and so is no target.
+    lapsed: bool
+    registration: Registration
+    message: Message
+
+
+class Node(Struct):
+    """What `nodes` shows."""
+
+    id: str
+    state: State
+    labels: dict[str, str]
+    handlers: list[str]
+    version: str
+    keys: list[str]
+    last_seen: datetime
+    problems: list[str]
+
+
+_decoder = msgspec.json.Decoder(Registration)
+
+
+def read_instances(store: SqlStore) -> list[Instance]:
+    """In the order of their ids, the lapsed ones too."""
+    messages = store.scan(topics.INSTANCES)
+    now = store.now()
+    return [instance for message in messages if (instance := as_instance(message, now))]
+
+
+def as_instance(message: Message, now: int) -> Instance | None:
+    try:
+        registration = _decoder.decode(message.body or b"")
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    lapsed = message.expires_at <= now
+    state: State = "live"
+    if registration.left:
+        state = "left"
+    elif lapsed:
+        state = "lost"
+    elif now - message.touched_at > MISSED_HEARTBEATS * registration.heartbeat * 1e6:
+        state = "late"
+    return Instance(message.key, state, lapsed, registration, message)
+
+
+def describe(instance: Instance) -> Node:
+    it = instance.registration
+    seen = moment(instance.message.touched_at)
+    return Node(
+        instance.id, instance.state, it.labels, it.handlers, it.version, it.keys, seen, it.problems
+    )
+
+
+def moment(register_time: int) -> datetime:
+    # Clamped to the year 9999: a row can hold any number.
+    return datetime.fromtimestamp(min(max(register_time, 0) / 1e6, 253_400_000_000), UTC)

@@ -1,0 +1,46 @@
+"""What was sent, by whom and to whom."""
+
+import msgspec
+from msgspec import Struct
+
+from distrib import limits
+from distrib.errors import NotFoundError
+from distrib.fleet import topics
+from distrib.fleet.commands import Command
+from distrib.registry.sql.store import SqlStore
+from distrib.registry.store import Draft, Message
+
+FORMAT = 1
+#: Room for the most targets, with the longest ids.
+RECORD_BYTES = 32 * limits.BODY_BYTES
+
+
+class Record(Struct, omit_defaults=True):
+    v: int
+    #: Without its arguments if it is large: they are in the topic of payloads.
+    command: Command
+    targets: list[str]
+    #: The nodes that it would have matched, had their registrations not expired.
+    lost: list[str] = []
+    key: str | None = None
+
+    def draft(self) -> Draft:
+        body = msgspec.json.encode(self)
+        return Draft([topics.BROADCASTS], self.command.id, body, expires_at=self.command.keep_until)
+
+
+def read_record(store: SqlStore, command_id: str) -> Record:
+    command_id = command_id.strip().upper()
+    message = limits.is_id(command_id) and store.get(topics.BROADCASTS, command_id, RECORD_BYTES)
+    if not message or not (record := as_record(message)):
+        raise NotFoundError(
+            f"no broadcast has the id {command_id!r:.60}: it is mistyped, or past its retention"
+        )
+    return record
+
+
+def as_record(message: Message) -> Record | None:
+    try:
+        return msgspec.json.decode(message.body or b"", type=Record)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None

@@ -1,0 +1,96 @@
+"""Which nodes a command is for. It is signed, and each agent checks it against itself."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import translate
+from typing import Protocol
+
+from msgspec import Struct
+
+from distrib.errors import UsageError
+from distrib.routing import Condition, headers_match
+
+Patterns = str | Iterable[str]
+Where = Mapping[str, object] | Patterns
+
+_GLOB = re.compile(r"[A-Za-z0-9._:*?\[\]!-]{1,255}")
+
+
+class Selectable(Protocol):
+    @property
+    def labels(self) -> Mapping[str, str]: ...
+
+
+class Selector(Struct, omit_defaults=True):
+    to: list[str] = []
+    exclude: list[str] = []
+    where: list[str] = []
+
+    @property
+    def named(self) -> set[str]:
+        """The instances that `to` names exactly."""
+        return {pattern for pattern in self.to if not _is_glob(pattern)}
+
+    def selects(self, instance: str, node: Selectable) -> bool:
+        return self == _EVERYONE or self.matcher()(instance, node)
+
+    def matcher(self) -> Callable[[str, Selectable], bool]:
+        wanted, unwanted = _any_glob(self.to), _any_glob(self.exclude)
+        conditions = [_condition(text) for text in self.where]
+
+        def matches(instance: str, node: Selectable) -> bool:
+            return (
+                (not self.to or wanted(instance))
+                and not (self.exclude and unwanted(instance))
+                and (not conditions or headers_match(conditions, node.labels, False))
+            )
+
+        return matches
+
+
+_EVERYONE = Selector()
+
+
+def make_selector(
+    to: Patterns | None = None, exclude: Patterns | None = None, where: Where | None = None
+) -> Selector:
+    if isinstance(where, Mapping):
+        where = [f"{key}={_label(value)}" for key, value in where.items()]
+    conditions = sorted({where} if isinstance(where, str) else set(where or ()))
+    for text in conditions:
+        _condition(text)
+    wanted = _globs(to)
+    # An empty list is usually a variable that came out empty. It must not mean the whole fleet.
+    if to is not None and not wanted:
+        raise UsageError("`to` is empty: name some nodes, or leave it out to reach them all")
+    return Selector(wanted, _globs(exclude), conditions)
+
+
+def _label(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _globs(patterns: Patterns | None) -> list[str]:
+    given = [patterns] if isinstance(patterns, str) else patterns or ()
+    globs = sorted({part.strip() for pattern in given for part in pattern.split(",")})
+    for glob in globs:
+        if not _GLOB.fullmatch(glob) or glob.count("[") != glob.count("]"):
+            raise UsageError(f"{glob!r:.60} is neither an instance id nor a glob such as web-*")
+    return globs
+
+
+def _is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
+
+
+def _any_glob(patterns: list[str]) -> Callable[[str], bool]:
+    exact = set(patterns)
+    globs = [re.compile(translate(pattern)) for pattern in patterns if _is_glob(pattern)]
+    return lambda name: name in exact or any(glob.match(name) for glob in globs)
+
+
+def _condition(text: str) -> Condition:
+    key, equals, value = text.partition("=")
+    if not key.strip() or not equals:
+        raise UsageError(f"{text!r:.60} is no condition: use KEY=VALUE")
+    return Condition(key.strip(), value.strip())

@@ -1,0 +1,26 @@
+"""The names of the fleet's topics."""
+
+ROOT = "/distrib/"
+INSTANCES = "/distrib/instances/"
+#: The parent of every inbox. A wake-up for it wakes all agents.
+COMMANDS = "/distrib/commands/"
+BROADCASTS = "/distrib/broadcasts/"
+RESULTS = "/distrib/results/"
+#: Commands that are too large to copy into each inbox.
+PAYLOADS = "/distrib/payloads/"
+#: Idempotency keys.
+KEYS = "/distrib/keys/"
+LEASES = "/distrib/leases/"
+
+
+def inbox(instance: str) -> str:
+    return f"{COMMANDS}{instance}/"
+
+
+def results(command_id: str) -> str:
+    return f"{RESULTS}{command_id}/"
+
+
+def last_part(topic: str) -> str:
+    """The instance of an inbox, or the command id of a topic of results."""
+    return topic.rstrip("/").rpartition("/")[2]

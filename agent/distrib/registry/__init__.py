@@ -1,0 +1,1 @@
+"""Registers: named stores of messages, and the databases behind them."""

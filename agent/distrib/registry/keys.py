@@ -1,0 +1,31 @@
+"""Keys that sort by the register's clock. A command's id is one."""
+
+import os
+import threading
+
+_DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_lock = threading.Lock()
+_latest = 0
+
+
+def make_key(now: int) -> str:
+    """11 digits of time and 7 of chance. One process's keys rise even within a microsecond."""
+    global _latest
+    with _lock:
+        # More than a minute behind is another register's clock, not a burst.
+        _latest = moment = _latest + 1 if 0 <= _latest - now < 60_000_000 else now
+    return first_key_at(moment) + _spell(int.from_bytes(os.urandom(5)), 7)
+
+
+def first_key_at(moment: int) -> str:
+    """Sorts before every key that is made from `moment` on."""
+    return _spell(max(moment, 0), 11)
+
+
+def _spell(number: int, digits: int) -> str:
+    return "".join([_DIGITS[number >> shift & 31] for shift in range(5 * digits - 5, -1, -5)])
+
+
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)

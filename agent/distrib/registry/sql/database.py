@@ -1,0 +1,114 @@
+"""A database's connections. Safe across threads and fork."""
+
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, TypeVar
+
+from distrib.errors import SetupError
+from distrib.registry.sql import queries, schema
+from distrib.registry.sql.address import Address
+from distrib.registry.sql.link import DeadlockError, DuplicateKeyError, Link, missing_schema
+
+T = TypeVar("T")
+
+_MOST_IDLE = 4
+_DEADLOCK_RETRIES = 10
+
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+# No SQLite connection may be open across a fork, so a fork waits for the ones in use.
+_sqlite_in_use = threading.RLock()
+
+
+class Database:
+    def __init__(self, address: Address, timeout: float = 30) -> None:
+        self.address = address
+        self.timeout = timeout
+        self._link_class = address.link_class()
+        self._idle: list[Link] = []
+        self._schema_checked = False
+        self._gate: AbstractContextManager[Any] = _sqlite_in_use if address.file else nullcontext()
+        _databases.add(self)
+
+    def use(self, work: Callable[[Link], T]) -> T:
+        """Lend a connection. One thread alone always gets the same one."""
+        for attempt in range(_DEADLOCK_RETRIES):
+            try:
+                return self._lend(work)
+            except DeadlockError:
+                time.sleep(random.uniform(0, 0.01 * (attempt + 1)))
+        return self._lend(work)
+
+    def _lend(self, work: Callable[[Link], T]) -> T:
+        with self._gate:
+            link = self._take_idle() or self.connect()
+            try:
+                return work(link)
+            except (DeadlockError, DuplicateKeyError):
+                raise
+            except BaseException:
+                link.close()
+                raise
+            finally:
+                if link.closed or len(self._idle) >= _MOST_IDLE:
+                    link.close()
+                else:
+                    self._idle.append(link)
+
+    def _take_idle(self) -> Link | None:
+        with suppress(IndexError):
+            while not (link := self._idle.pop()).is_usable():
+                link.close()
+            return link
+        return None
+
+    def connect(self) -> Link:
+        link = self._link_class(self.address, self.timeout)
+        try:
+            if not self._schema_checked:
+                self._check_schema(link)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def _check_schema(self, link: Link) -> None:
+        rows = link.one(queries.schema_version).rows
+        if not rows:
+            raise missing_schema(self.address)
+        found = int(rows[0][0])
+        versions = f"{self.address} has schema {found}, and this distrib needs {schema.VERSION}"
+        if found < schema.VERSION:
+            raise SetupError(f"{versions}: run `distrib migrate`")
+        # A migration only adds, so a fleet can upgrade node by node.
+        if found > schema.VERSION + 1:
+            raise SetupError(f"{versions}: upgrade distrib here")
+        self._schema_checked = True
+
+    def close(self) -> None:
+        """Let go of the idle connections. The next use connects again."""
+        with self._gate, suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+
+def _before_fork() -> None:
+    _sqlite_in_use.acquire()
+    for database in list(_databases):
+        if database.address.file:
+            database.close()
+
+
+def _in_child() -> None:
+    _sqlite_in_use.release()
+    for database in _databases:
+        database._idle = []  # dropped, not closed: a goodbye would end the parent's session
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_sqlite_in_use.release, after_in_child=_in_child
+)

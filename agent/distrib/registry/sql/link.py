@@ -1,0 +1,149 @@
+"""One connection. SQLAlchemy compiles each statement once; the driver runs it from then on."""
+
+import select
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+from sqlalchemy import Column, ColumnElement, Dialect, Insert
+from sqlalchemy.sql import ClauseElement
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from distrib.errors import RegisterError, SetupError
+from distrib.registry.sql import schema
+from distrib.registry.sql.address import Address
+from distrib.registry.store import Draft
+
+Params = dict[str, Any]
+Query = Callable[..., ClauseElement]
+
+#: What a put writes, and so what it replaces.
+STORED = [column.name for column in schema.messages.c if not column.primary_key]
+
+
+class DeadlockError(RegisterError):
+    """The server rolled the transaction back, and it can be tried again."""
+
+
+class DuplicateKeyError(RegisterError):
+    """The transaction was rolled back because a message of that key exists."""
+
+
+class Statement(NamedTuple):
+    text: str
+    names: Sequence[str]
+    constants: Params
+    writes: bool
+
+    def values(self, params: Params) -> list[Any]:
+        return [params[name] if name in params else self.constants[name] for name in self.names]
+
+
+class Step(NamedTuple):
+    statement: Statement
+    #: A list of them inserts many rows.
+    params: Params | list[Params]
+
+
+class Reply(NamedTuple):
+    #: Text is bytes, and a number is whatever `int` accepts.
+    rows: Sequence[Sequence[Any]]
+    changed: int
+
+
+class Link(ABC):
+    dialect: ClassVar[Dialect]
+    engine_url: ClassVar[str]
+    #: The register's clock, in microseconds.
+    now: ClassVar[ColumnElement[int]]
+    #: Keeps two migrations apart, from the start of a transaction.
+    migration_lock: ClassVar[str]
+
+    closed = False
+    listening = False
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        self.address = address
+        self.timeout = timeout
+        self.driver = self.connect(address, timeout)
+
+    @classmethod
+    @abstractmethod
+    def connect(cls, address: Address, timeout: float) -> Any:
+        """The driver's own connection."""
+
+    @classmethod
+    @abstractmethod
+    def upsert(cls) -> Insert:
+        """An insert that replaces the row of the same key."""
+
+    @classmethod
+    @abstractmethod
+    def length(cls, column: Column[Any]) -> ColumnElement[int]: ...
+
+    @abstractmethod
+    def begin(self, step: Step) -> Reply:
+        """Open a transaction with this step. The next `run` ends it."""
+
+    @abstractmethod
+    def run(self, steps: Sequence[Step], durable: bool = True) -> list[Reply]:
+        """Run the steps as one transaction. One that is not durable may be lost in a crash."""
+
+    def fileno(self) -> int | None:
+        return None
+
+    def connection_use(self) -> list[tuple[int, int]]:
+        """Connections in use and allowed, for each limit that applies to this login."""
+        return []
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.driver.close()
+
+    def is_usable(self) -> bool:
+        """An idle connection has something to read only if the server has hung up."""
+        if self.closed or self.listening or (fd := self.fileno()) is None:
+            return not self.closed
+        poller = select.poll()
+        poller.register(fd, select.POLLIN)
+        return not poller.poll(0)
+
+    def one(self, query: Query, *variant: Hashable, durable: bool = True, **params: Any) -> Reply:
+        return self.run([Step(self.compile(query, *variant), params)], durable)[0]
+
+    @classmethod
+    @cache
+    def compile(cls, query: Query, *variant: Hashable) -> Statement:
+        element = query(cls, *variant)
+        compiled = element.compile(dialect=cls.dialect)
+        assert isinstance(compiled, SQLCompiler)
+        constants = {
+            name: bind.value for bind, name in compiled.bind_names.items() if not bind.required
+        }
+        return Statement(compiled.string, compiled.positiontup or (), constants, element.is_dml)
+
+    def put_step(self, register: str, rows: list[tuple[Draft, Params]], replace: bool) -> Step:
+        params = [
+            {**row, "register": register, "topic": topic, "body": draft.body}
+            for draft, row in rows
+            for topic in draft.topics
+        ]
+        return Step(self.compile(_insert_rows, replace), params)
+
+    def wake_steps(self, channels: Sequence[str], hint: bytes) -> list[Step]:
+        """Wake-ups that the database itself delivers at commit."""
+        return []
+
+
+def _insert_rows(link: type[Link], replace: bool) -> Insert:
+    return link.upsert() if replace else schema.messages.insert()
+
+
+def failure(address: Address, cause: object, kind: type[RegisterError]) -> RegisterError:
+    return kind(f"cannot use the register at {address}: {' '.join(str(cause).split())}")
+
+
+def missing_schema(address: Address) -> SetupError:
+    return SetupError(f"{address} has no distrib tables: run `distrib init` to create them")

@@ -1,0 +1,71 @@
+"""Creates and upgrades the tables, with Alembic."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from alembic.config import Config
+from alembic.runtime.environment import EnvironmentContext
+from alembic.script import ScriptDirectory
+
+from distrib.errors import SetupError
+from distrib.registry.sql import schema
+from distrib.registry.sql.address import Address
+from distrib.registry.sql.link import failure
+
+_TIMEOUT = 600
+
+
+def migrate(url: str, folder: Path | None = None) -> bool:
+    """Returns whether there was anything to do. Any number of processes may call it at once."""
+    address = Address(url, folder)
+    link = address.link_class()
+    if address.file:
+        from distrib.registry.sql.sqlite import create_file
+
+        create_file(address, _TIMEOUT)
+    link.connect(address, 10).close()  # an unreachable server should not take the long timeout
+    engine = sa.create_engine(
+        link.engine_url, creator=lambda: link.connect(address, _TIMEOUT), poolclass=sa.NullPool
+    )
+    try:
+        with engine.begin() as connection:
+            connection.exec_driver_sql(link.migration_lock)
+            if _version(connection) >= schema.VERSION:
+                return False
+            _upgrade(connection=connection)
+            return True
+    except sa.exc.DBAPIError as error:
+        raise failure(address, str(error.orig).splitlines()[0], SetupError) from None
+
+
+def migration_sql(url: str, folder: Path | None = None, since: int = 0) -> str:
+    """What `migrate` would run on schema `since`, for somebody else to run. Needs no server."""
+    script = io.StringIO()
+    _upgrade(
+        url=Address(url, folder).link_class().engine_url,
+        as_sql=True,
+        output_buffer=script,
+        starting_rev=str(since) if since else None,
+    )
+    return script.getvalue()
+
+
+def _version(connection: sa.Connection) -> int:
+    if not sa.inspect(connection).has_table(schema.version_table.name):
+        return 0
+    return int(connection.scalar(sa.select(schema.version_table)) or 0)
+
+
+def _upgrade(as_sql: bool = False, **options: Any) -> None:
+    scripts = ScriptDirectory(str(Path(__file__).with_name("migrations")))
+    with EnvironmentContext(
+        Config(),
+        scripts,
+        fn=lambda current, _: scripts._upgrade_revs("head", current),
+        as_sql=as_sql,
+    ) as context:
+        context.configure(version_table=schema.version_table.name, **options)
+        with context.begin_transaction():
+            context.run_migrations()

@@ -1,0 +1,149 @@
+"""The statements of the SQL store, written once for all three databases.
+
+Parameters are not named after columns, which SQLAlchemy reserves in an UPDATE.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from distrib.registry.sql.link import Link
+from distrib.registry.sql.schema import messages, version_table
+
+Condition = sa.ColumnElement[bool]
+_row = messages.c
+
+
+def _text(name: str) -> sa.BindParameter[str]:
+    return sa.bindparam(name, type_=sa.Text)
+
+
+def _number(name: str) -> sa.BindParameter[int]:
+    return sa.bindparam(name, type_=sa.BigInteger)
+
+
+_IN_REGISTER = _row.register == _text("in_register")
+_IN_TOPIC = _IN_REGISTER & (_row.topic == _text("in_topic"))
+_AT_KEY = _IN_TOPIC & (_row.key == _text("at_key"))
+_IN_TOPICS = _IN_REGISTER & (_row.topic > _text("first")) & (_row.topic < _text("last"))
+_UNCHANGED = _AT_KEY & (
+    (_row.version == sa.func.coalesce(_number("seen"), _row.version))
+    | (_row.owner == _text("holder"))
+)
+
+
+def _fence(fenced: bool) -> list[Condition]:
+    """Holds while another message, such as an agent's registration, still has a given owner."""
+    other = messages.alias("fence")
+    owned = sa.select(other.c.key).where(
+        other.c.register == _text("in_register"),
+        other.c.topic == _text("fence_topic"),
+        other.c.key == _text("fence_key"),
+        other.c.owner == _text("fence_owner"),
+    )
+    # MySQL lets an UPDATE read its own table only through a derived one.
+    derived = owned.limit(sa.literal_column("1")).subquery("owned")
+    return [sa.exists(sa.select(derived.c.key))] if fenced else []
+
+
+def schema_version(link: type[Link]) -> sa.Select[Any]:
+    return sa.select(version_table.c.version_num)
+
+
+def clock(link: type[Link]) -> sa.Select[Any]:
+    return sa.select(link.now)
+
+
+def select(link: type[Link], readable: bool, single: bool, newest: bool) -> sa.Select[Any]:
+    body = sa.case((link.length(_row.body) <= _number("most_bytes"), _row.body))
+    state = (_row[name] for name in ("version", "kill", "ready_at", "expires_at", "touched_at"))
+    query = sa.select(_row.key, body, *state, _row.owner, _row.attempts, link.now)
+    if readable:
+        query = query.where(_row.ready_at <= link.now, _row.expires_at > link.now)
+    if single:
+        return query.where(_AT_KEY)
+    if newest:
+        query = query.where(_IN_TOPIC, _row.key < _text("after")).order_by(_row.key.desc())
+    else:
+        query = query.where(_IN_TOPIC, _row.key > _text("after")).order_by(_row.key)
+    return query.limit(_number("limit"))
+
+
+def count(link: type[Link]) -> sa.Select[Any]:
+    return sa.select(sa.func.count()).where(_IN_TOPIC)
+
+
+def count_by_topic(link: type[Link]) -> sa.Select[Any, int]:
+    return sa.select(_row.topic, sa.func.count()).where(_IN_TOPICS).group_by(_row.topic)
+
+
+def topic_from_end(link: type[Link]) -> sa.Select[Any]:
+    ordered = sa.select(_row.topic).where(_IN_TOPICS).order_by(_row.topic.desc())
+    return ordered.limit(_number("limit")).offset(_number("skip"))
+
+
+def expired(link: type[Link]) -> sa.Select[Any]:
+    outside = (_row.topic <= _text("first")) | (_row.topic >= _text("last"))
+    due = sa.select(_row.topic, _row.key, _row.version).where(
+        _IN_REGISTER, _row.purge_at <= link.now, outside
+    )
+    return due.order_by(_row.purge_at).limit(_number("limit"))
+
+
+def remove(link: type[Link]) -> sa.Delete:
+    return sa.delete(messages).where(_UNCHANGED)
+
+
+def remove_topic(link: type[Link]) -> sa.Delete:
+    return sa.delete(messages).where(_IN_TOPIC)
+
+
+def touch(link: type[Link]) -> sa.Update:
+    alive = _row.expires_at > link.now + _number("margin")
+    return (
+        sa.update(messages)
+        .where(_AT_KEY, _row.owner == _text("holder"), alive)
+        .values(touched_at=link.now, expires_at=link.now + _number("ttl"))
+    )
+
+
+def claim(link: type[Link], fenced: bool) -> sa.Update:
+    return (
+        sa.update(messages)
+        .where(_UNCHANGED, link.now < _number("deadline"), *_fence(fenced))
+        .values(
+            owner=_text("new_owner"),
+            version=_number("new_version"),
+            attempts=_number("new_attempts"),
+            ready_at=_number("new_ready_at"),
+            touched_at=link.now,
+        )
+    )
+
+
+def lock(link: type[Link]) -> sa.Update:
+    return sa.update(messages).where(_UNCHANGED).values(version=_number("new_version"))
+
+
+def mark_kill(link: type[Link]) -> sa.Update:
+    return sa.update(messages).where(_AT_KEY).values(kill=sa.literal_column("1"))
+
+
+def settle(link: type[Link], fenced: bool) -> sa.Update:
+    """The message's row becomes its result's, so both happen or neither."""
+    zero = sa.literal_column("0", sa.Integer)
+    return (
+        sa.update(messages)
+        .where(_UNCHANGED, *_fence(fenced))
+        .values(
+            topic=_text("new_topic"),
+            key=_text("new_key"),
+            body=_text("new_body"),
+            expires_at=_number("new_expiry"),
+            purge_at=_number("new_expiry"),
+            touched_at=link.now,
+            ready_at=zero,
+            kill=zero,
+            owner=sa.null(),
+        )
+    )

@@ -1,0 +1,25 @@
+"""The matcher behind selectors and exchanges. No pattern takes more than quadratic time."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+ANY_VALUE: Any = ...
+
+
+class Condition(NamedTuple):
+    """A test of one label or header: that it has a value or, with ANY_VALUE, that it is there."""
+
+    key: str
+    value: Any = ANY_VALUE
+    negated: bool = False
+
+    def holds(self, headers: Mapping[str, Any]) -> bool:
+        found = self.key in headers and (
+            self.value is ANY_VALUE
+            or (type(headers[self.key]) is type(self.value) and headers[self.key] == self.value)
+        )
+        return found != self.negated
+
+
+def headers_match(conditions: Iterable[Condition], headers: Mapping[str, Any], any_: bool) -> bool:
+    return (any if any_ else all)(condition.holds(headers) for condition in conditions)
