@@ -23,7 +23,7 @@ from distrib.errors import ConfigError, RegisterError, SetupError
 from distrib.fleet import topics
 from distrib.fleet.housekeeping import Housekeeper
 from distrib.fleet.instances import MISSED_HEARTBEATS
-from distrib.handlers import Node
+from distrib.handlers import Host
 from distrib.logs import Logger
 from distrib.registry.sql.store import SqlStore
 from distrib.text import printable
@@ -41,9 +41,9 @@ class Agent:
         folder = config.state_folder
         self._lock = lock_state_folder(folder)
         self.mailbox = Mailbox()
-        self._node = Node(config.folder, folder, config.instance_id, [], self._report, self._lock)
-        policy = Policy(config, self._node)
-        self._node.protected = policy.protected
+        self._host = Host(config.folder, folder, config.instance_id, [], self._report, self._lock)
+        policy = Policy(config, self._host)
+        self._host.protected = policy.protected
         self._journal = journal = Journal(folder)
         self._me = me = Membership(store, policy)
         self._connection = Connection(store, log)
@@ -206,6 +206,6 @@ class Agent:
         self._timers.close()
         self._connection.close()
         self._lanes.close()
-        self._node.close()
+        self._host.close()
         self._journal.close()
         os.close(self._lock)

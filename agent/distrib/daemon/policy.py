@@ -4,14 +4,14 @@ from pathlib import Path
 
 from distrib.config import Config
 from distrib.fleet.signing import TrustedKeys
-from distrib.handlers import HandlerTable, Node
+from distrib.handlers import HandlerTable, Host
 from distrib.registry.sql.address import Address
 
 
 class Policy:
-    def __init__(self, config: Config, node: Node) -> None:
+    def __init__(self, config: Config, host: Host) -> None:
         self.config = config
-        self.handlers = HandlerTable(config.handlers, node)
+        self.handlers = HandlerTable(config.handlers, host)
         shared = TrustedKeys(config.security.trusted_keys)
         self.keys = {
             name: shared if handler.trusted_keys is None else TrustedKeys(handler.trusted_keys)

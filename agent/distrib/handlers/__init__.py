@@ -3,8 +3,8 @@
 from distrib.handlers.action import Action
 from distrib.handlers.handler import Handler, Invocation
 from distrib.handlers.job import Context, Job
-from distrib.handlers.node import Node
+from distrib.handlers.host import Host
 from distrib.handlers.outcome import Outcome
 from distrib.handlers.table import HandlerTable
 
-__all__ = ["Action", "Context", "Handler", "HandlerTable", "Invocation", "Job", "Node", "Outcome"]
+__all__ = ["Action", "Context", "Handler", "HandlerTable", "Invocation", "Job", "Host", "Outcome"]

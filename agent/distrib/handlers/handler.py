@@ -12,7 +12,7 @@ from distrib.handlers.action import Action
 from distrib.handlers.arguments import Argument
 from distrib.handlers.clock import GRACE, Clock
 from distrib.handlers.job import Context, Job
-from distrib.handlers.node import Node
+from distrib.handlers.host import Host
 from distrib.handlers.outcome import Outcome
 from distrib.handlers.step import Step
 from distrib.settings import Duration, Table, Text
@@ -62,7 +62,7 @@ class Invocation:
 
 
 class Handler:
-    def __init__(self, name: str, table: Table, node: Node) -> None:
+    def __init__(self, name: str, table: Table, host: Host) -> None:
         own, rest = table.split(Options.__struct_fields__)
         options = own.parse(Options)
         is_ping, is_clear_cache = name == PING, name == CLEAR_CACHE
@@ -71,7 +71,7 @@ class Handler:
                 hint = did_you_mean(key, Options.__struct_fields__)
                 raise table.error(f"ping is built in and takes only options{hint}", key)
         self._step = Step(rest, Options.__struct_fields__, Ping() if is_ping else None)
-        self._context = Context(node, None, node.folder, {})
+        self._context = Context(host, None, host.folder, {})
         self._declared = options.args
         self._free = frozenset(key for key, argument in options.args.items() if argument.free)
         self.name = name
@@ -127,7 +127,7 @@ class Handler:
         try:
             self._step.start(self._context)
         except (Exception, SystemExit) as error:
-            self._context.node.report(f"handler {self.name}", f"could not start: {error!r}")
+            self._context.host.report(f"handler {self.name}", f"could not start: {error!r}")
 
     def _texts(self, args: Mapping[str, Any]) -> dict[str, str]:
         return {key: self._declared[key].text(args[key]) for key in self._declared if key in args}

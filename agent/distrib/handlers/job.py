@@ -11,7 +11,7 @@ from msgspec import Struct
 from distrib.handlers import templates
 from distrib.handlers.accounts import Account
 from distrib.handlers.clock import Clock
-from distrib.handlers.node import Node
+from distrib.handlers.host import Host
 from distrib.handlers.outcome import Outcome
 from distrib.handlers.process import run_child
 
@@ -21,7 +21,7 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 class Context(Struct, frozen=True):
     """A handler's `user`, `cwd` and `env`. `account` is None for the agent's own user."""
 
-    node: Node
+    host: Host
     account: Account | None
     cwd: Path
     env: Mapping[str, str]
@@ -61,8 +61,8 @@ class Job(Struct, frozen=True):
             "HOME": account.home if account else os.path.expanduser("~"),
             "LANG": "C.UTF-8",
             "DISTRIB_COMMAND_ID": self.command_id,
-            "DISTRIB_INSTANCE_ID": context.node.instance,
+            "DISTRIB_INSTANCE_ID": context.host.instance,
             **{name: self.fill(value) for name, value in context.env.items()},
         }
-        guard = context.node.guard
+        guard = context.host.guard
         return run_child(argv, context.cwd, env, account, stdin, pass_fds, guard, self.clock)

@@ -50,7 +50,7 @@ class Step:
     def within(self, outer: Context) -> Context:
         account = outer.account if self._own.user is None else self._account
         return Context(
-            outer.node, account, self._own.cwd or outer.cwd, {**outer.env, **self._own.env}
+            outer.host, account, self._own.cwd or outer.cwd, {**outer.env, **self._own.env}
         )
 
     def check(self, outer: Context) -> list[str]:

@@ -5,21 +5,21 @@ from collections.abc import Iterator, Mapping
 from distrib import limits
 from distrib.errors import UsageError
 from distrib.handlers.handler import CLEAR_CACHE, PING, Handler
-from distrib.handlers.node import Node
+from distrib.handlers.host import Host
 from distrib.settings import Table
 from distrib.text import did_you_mean
 
 
 class HandlerTable(Mapping[str, Handler]):
-    def __init__(self, tables: Mapping[str, Table], node: Node) -> None:
-        self._node = node
+    def __init__(self, tables: Mapping[str, Table], host: Host) -> None:
+        self._host = host
         self._handlers: dict[str, Handler] = {}
-        for name, table in {PING: Table({}, node.folder), **tables}.items():
+        for name, table in {PING: Table({}, host.folder), **tables}.items():
             try:
                 limits.check_id("handler name", name)
             except UsageError as error:
                 raise table.error(error) from None
-            self._handlers[name] = Handler(name, table, node)
+            self._handlers[name] = Handler(name, table, host)
 
     def __getitem__(self, name: str) -> Handler:
         return self._handlers[name]
@@ -41,6 +41,6 @@ class HandlerTable(Mapping[str, Handler]):
 
     def start(self) -> None:
         """For a running agent: sweeps up what a crash left, in the background."""
-        self._node.sweeper.add(str(self._node.state), None)
+        self._host.sweeper.add(str(self._host.state), None)
         for handler in self.values():
             handler.start()

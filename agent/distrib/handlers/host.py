@@ -7,7 +7,7 @@ from distrib.handlers.guard import Guard
 from distrib.handlers.sweeper import Sweeper
 
 
-class Node:
+class Host:
     """One per agent; it outlives reloads of the config. Its helpers start when first needed.
 
     `clear` refuses a folder that holds a `protected` path. `report(subject, problem)` sets a
