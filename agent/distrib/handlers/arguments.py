@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 
 from distrib.errors import UsageError
+from distrib.settings import Table
 from distrib.text import did_you_mean
 
 _TYPES = {"str": str, "int": int, "float": float, "bool": bool, "json": Any}
@@ -73,12 +75,25 @@ class Argument(msgspec.Struct):
             if self.type == "str" and isinstance(given, int | float):
                 return getattr(given, "spelling", None) or as_text(given)
             plain = msgspec.json.decode(msgspec.json.encode(given, enc_hook=float))
-            value = msgspec.convert(plain, _TYPES[self.type], strict=False)
+            value: Any = msgspec.convert(plain, _TYPES[self.type], strict=False)
             if not isinstance(value, float) or math.isfinite(value):
                 return value
         except (msgspec.MsgspecError, TypeError, ValueError, RecursionError):
             pass
         raise UsageError(f"{what} must be {_WANTED[self.type]}, not {given!r:.60}")
+
+
+def declare(table: Table) -> Argument:
+    """A text argument keeps the spelling of a bare number, so that 8.10 is not "8.1"."""
+    if table.data.get("type", "str") == "str":
+        table = replace(table, data={key: _spelled(value) for key, value in table.data.items()})
+    return table.parse(Argument)
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_spelled(item) for item in value]
+    return getattr(value, "spelling", value)
 
 
 def bind(declared: Mapping[str, Argument], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,9 @@ from msgspec import Struct
 
 from distrib.handlers import arguments, templates
 from distrib.handlers.action import Action
-from distrib.handlers.arguments import Argument
 from distrib.handlers.clock import GRACE, Clock
-from distrib.handlers.job import Context, Job
 from distrib.handlers.host import Host
+from distrib.handlers.job import Context, Job
 from distrib.handlers.outcome import Outcome
 from distrib.handlers.step import Step
 from distrib.settings import Duration, Table, Text
@@ -25,7 +24,7 @@ CLEAR_CACHE = "clearCache"
 class Options(Struct):
     """None stands for a default that depends on the handler's name."""
 
-    args: dict[str, Argument] = {}
+    args: dict[str, Table] = {}
     timeout: Duration = 300
     repeatable: bool | None = None
     coalesce: bool | None = None
@@ -72,8 +71,8 @@ class Handler:
                 raise table.error(f"ping is built in and takes only options{hint}", key)
         self._step = Step(rest, Options.__struct_fields__, Ping() if is_ping else None)
         self._context = Context(host, None, host.folder, {})
-        self._declared = options.args
-        self._free = frozenset(key for key, argument in options.args.items() if argument.free)
+        self._declared = {key: arguments.declare(keys) for key, keys in options.args.items()}
+        self._free = frozenset(key for key, argument in self._declared.items() if argument.free)
         self.name = name
         self.timeout: float = options.timeout
         self.repeatable = _given(options.repeatable, is_ping or is_clear_cache)

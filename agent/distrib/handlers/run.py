@@ -15,7 +15,8 @@ from distrib.handlers.outcome import Outcome
 from distrib.settings import Text
 
 _SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh", "su"}
-_SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
+_SCRIPT_OPTION = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
+_TAKES_A_VALUE = re.compile(r"[-+][A-Za-z]*[oO]")
 _PLAIN_WORD = re.compile(r"(?!-)[\w@%+=:,./-]*")
 
 
@@ -55,7 +56,8 @@ class Run(Action):
         """The position of the word that a shell would run as code."""
         shell = option = False
         for position, word in enumerate(self.argv):
-            if option and not word.startswith("-"):
+            is_value = _TAKES_A_VALUE.fullmatch(self.argv[position - 1])
+            if option and not is_value and not word.startswith(("-", "+")):
                 return position
             option = option or (shell and bool(_SCRIPT_OPTION.fullmatch(word)))
             shell = shell or os.path.basename(word) in _SHELLS
