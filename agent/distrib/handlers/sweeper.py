@@ -1,13 +1,13 @@
 """Deletes the trash that `clear` set aside: later, in a child, at the lowest priority."""
 
+import marshal
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-
-import msgspec
+from pathlib import Path
 
 from distrib.handlers.accounts import Account
 from distrib.handlers.folders import TRASH_PREFIX
@@ -29,7 +29,7 @@ class Sweeper:
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._pending: set[tuple[str, Account | None]] = set()
-        self._troubled: set[str] = set()
+        self._stuck: set[tuple[str, Account | None]] = set()
         self._thread: threading.Thread | None = None
 
     def add(self, folder: str, account: Account | None) -> None:
@@ -40,6 +40,12 @@ class Sweeper:
                 thread = threading.Thread(target=self._work, name="distrib-sweeper", daemon=True)
                 thread.start()
                 self._thread = thread
+
+    def is_stuck(self, folders: Iterable[Path]) -> bool:
+        """Whether the last sweep of one of them left trash behind."""
+        with self._lock:
+            stuck = {folder for folder, _ in self._stuck}
+        return bool(stuck) and not stuck.isdisjoint(map(os.path.realpath, folders))
 
     def close(self) -> None:
         """A child that needs longer goes on by itself, and the next agent sweeps what is left."""
@@ -54,30 +60,33 @@ class Sweeper:
             self._closing.wait(DELAY)  # a burst of clears shares one child
             with self._lock:
                 batch, self._pending = self._pending, set()
-            for folder, account in batch:
-                problem = _sweep(folder, account) if _has_trash(folder) else None
-                if problem or folder in self._troubled:
+            resolved = {(os.path.realpath(folder), account) for folder, account in batch}
+            for folder, account in resolved | self._stuck:
+                problem = _sweep(folder, account) if _has_trash(folder, account) else None
+                with self._lock:
+                    was_stuck = (folder, account) in self._stuck
+                    (self._stuck.add if problem else self._stuck.discard)((folder, account))
+                if problem or was_stuck:
                     self._report(f"trash in {folder}", problem)
-                    (self._troubled.add if problem else self._troubled.remove)(folder)
             with self._lock:
                 if not self._pending:
                     self._thread = None
                     return
 
 
-def _has_trash(folder: str) -> bool:
+def _has_trash(folder: str, account: Account | None) -> bool:
     try:
         with os.scandir(folder) as entries:
             return any(entry.name.startswith(TRASH_PREFIX) for entry in entries)
-    except OSError:
-        return False
+    except OSError as error:  # on a network share, the account may see what root cannot
+        return account is not None and isinstance(error, PermissionError)
 
 
 def _sweep(folder: str, account: Account | None) -> str | None:
     try:
         with subprocess.Popen(
-            [*WORKER, "sweep", msgspec.json.encode(account), folder],
-            stdin=subprocess.DEVNULL,
+            [*WORKER, "sweep"],
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd="/",
@@ -86,7 +95,8 @@ def _sweep(folder: str, account: Account | None) -> str | None:
         ) as child:
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, child.pid, 19)
-            said = child.communicate()[0].decode(errors="replace").strip()
+            request = marshal.dumps({"folder": folder, "account": account and tuple(account)})
+            said = child.communicate(request)[0].decode(errors="replace").strip()
         if child.returncode == 0:
             return None
         cause = said[-500:] or f"exit code {child.returncode}"

@@ -1,0 +1,32 @@
+"""Matches `keep` globs one name at a time, so that a walk knows which folders it must enter."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+# What is left of each glob at some folder. An empty glob has matched.
+Globs = frozenset[tuple[str, ...]]
+MATCHED = ()
+
+
+def parse_globs(patterns: Iterable[str]) -> Globs:
+    globs = set()
+    for pattern in patterns:
+        parts = tuple(part for part in pattern.split("/") if part not in ("", "."))
+        if not parts or pattern.startswith("/") or ".." in parts:
+            raise ValueError(
+                f'keep takes paths relative to the folder, such as "img/*.png", not {pattern!r}'
+            )
+        globs.add(parts)
+    return frozenset(globs)
+
+
+def advance(globs: Globs, name: str) -> Globs:
+    """The globs that apply below the entry `name`."""
+    left = set()
+    for glob in globs:
+        while len(glob) > 1 and glob[0] == "**":
+            left.add(glob)
+            glob = glob[1:]
+        if name == glob[0] or fnmatchcase(name, glob[0]):
+            left.add(glob[1:])
+    return frozenset(left)
