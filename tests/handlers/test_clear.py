@@ -215,8 +215,27 @@ def test_start_sweeps_only_what_a_crash_left(node):
 
 @pytest.mark.parametrize(
     "path",
-    "/ /etc /etc/ssh /usr /usr/lib /usr/bin /var /var/lib /var/lib/mysql /var/cache /tmp /home "
-    "/home/app /home/app/.ssh /root /dev/shm /proc/1 /boot/grub /usr/lib/tmpfiles.d".split(),
+    [
+        "/",
+        "/etc",
+        "/etc/ssh",
+        "/usr",
+        "/usr/lib",
+        "/usr/bin",
+        "/var",
+        "/var/lib",
+        "/var/lib/mysql",
+        "/var/cache",
+        "/tmp",
+        "/home",
+        "/home/app",
+        "/home/app/.ssh",
+        "/root",
+        "/dev/shm",
+        "/proc/1",
+        "/boot/grub",
+        "/usr/lib/tmpfiles.d",
+    ],
 )
 def test_system_and_home_folders_are_refused(path):
     assert refusal(path, {})
@@ -224,8 +243,16 @@ def test_system_and_home_folders_are_refused(path):
 
 @pytest.mark.parametrize(
     "path",
-    "/var/cache/nginx /home/app/site/cache /tmp/pages /dev/shm/pages /var/lib/php/sessions "
-    "/usr/src/app/tmp /etc/nginx/cache /cache".split(),
+    [
+        "/var/cache/nginx",
+        "/home/app/site/cache",
+        "/tmp/pages",
+        "/dev/shm/pages",
+        "/var/lib/php/sessions",
+        "/usr/src/app/tmp",
+        "/etc/nginx/cache",
+        "/cache",
+    ],
 )
 def test_usual_cache_folders_are_allowed(path):
     assert refusal(path, {}) is None

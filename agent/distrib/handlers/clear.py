@@ -146,4 +146,6 @@ def _read(answer: IO[bytes]) -> tuple[list[str], int, set[str]]:
 
 def _outcome(problems: list[str], removed: int) -> Outcome:
     output = f"removed {removed} {'entry' if removed == 1 else 'entries'}"
-    return Outcome("failed", output, error="; ".join(problems)) if problems else Outcome("ok", output)
+    return (
+        Outcome("failed", output, error="; ".join(problems)) if problems else Outcome("ok", output)
+    )
