@@ -2,6 +2,7 @@
 
 import os
 import socket
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -9,6 +10,7 @@ from msgspec import Struct, field
 from distrib import limits
 from distrib.durations import DAY
 from distrib.errors import ConfigError, UsageError
+from distrib.machine import CLOUD_DATA, Cloud, read_cloud
 from distrib.settings import Duration, Table, Text, read_text
 
 LOCAL_FILE = Path("distrib.toml")
@@ -37,6 +39,7 @@ class InstanceSettings(Struct):
     id: Text | None = None
     labels: dict[str, Text] = {}
     state_dir: Path | None = None
+    cloud_data: Path = CLOUD_DATA
     heartbeat: Duration = 5
     ttl: Duration = 1440
     poll: Duration = 1
@@ -97,14 +100,23 @@ class Config:
         if url := os.environ.get("DISTRIB_URL") or self.register.url:
             return url.strip()
         if self.register.url_file:
-            return read_text(self.register.url_file).strip()
+            return read_text(secret_file(self.register.url_file)).strip()
         if self.path:
             raise ConfigError(f"{self.path}: register.url is missing: set it, or DISTRIB_URL")
         raise ConfigError("no config found: run `distrib init`, or give --config or DISTRIB_URL")
 
-    @property
+    @cached_property
+    def cloud(self) -> Cloud:
+        return read_cloud(self.instance.cloud_data)
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        return self.cloud.labels | self.instance.labels
+
+    @cached_property
     def instance_id(self) -> str:
-        name = os.environ.get("DISTRIB_INSTANCE") or self.instance.id or socket.gethostname()
+        given = os.environ.get("DISTRIB_INSTANCE") or self.instance.id
+        name = given or self.cloud.id or socket.gethostname()
         try:
             return limits.check_id("instance id", name)
         except UsageError as error:
@@ -122,6 +134,12 @@ class Config:
     def state_folder(self) -> Path:
         name = self.instance_id
         return self.state_root / (name if name.strip(".") else f"%{name}")
+
+
+def secret_file(path: Path) -> Path:
+    """systemd's `LoadCredential=` hands a service its own copy of a file that only root reads."""
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    return Path(folder, path.name) if folder and os.path.exists(f"{folder}/{path.name}") else path
 
 
 def find_config(given: str | os.PathLike[str] | None) -> Path | None:

@@ -1,4 +1,4 @@
-"""The agent's log: readable on a terminal, and JSON lines anywhere else."""
+"""The agent's log: fields in journald, readable on a terminal, and JSON lines anywhere else."""
 
 import os
 import sys
@@ -25,9 +25,41 @@ class _Stderr:
     warning = error = info
 
 
+class _Journald:
+    _PRIORITIES = {"error": 3, "warning": 4, "info": 6}
+
+    def __init__(self) -> None:
+        from systemd.journal import sendv
+
+        self._send = sendv
+
+    def info(self, event: str, level: str, **fields: object) -> None:
+        shown = (f"{key}={value}" for key, value in fields.items() if key != "instance")
+        with suppress(OSError, UnicodeError):
+            self._send(
+                f"MESSAGE={' '.join([event, *shown])}",
+                f"PRIORITY={self._PRIORITIES[level]}",
+                "SYSLOG_IDENTIFIER=distrib",
+                f"EVENT={event}",
+                *(f"{key.upper()}={value}" for key, value in fields.items()),
+            )
+
+    warning = error = info
+
+
+def _journald() -> _Journald | None:
+    stream = os.fstat(2)
+    if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":
+        with suppress(ImportError):
+            return _Journald()
+    return None
+
+
 def make_logger() -> Logger:
     render: list[Processor] = [_as_json]
-    if sys.stderr.isatty():
+    if journald := _journald():
+        render = [_harmless]
+    elif sys.stderr.isatty():
         render = [
             _harmless,
             structlog.processors.TimeStamper("%H:%M:%S", utc=False),
@@ -40,7 +72,7 @@ def make_logger() -> Logger:
         *render,
     ]
     wrapper = structlog.make_filtering_bound_logger("info")
-    logger: Logger = structlog.wrap_logger(_Stderr(), processors, wrapper).bind()
+    logger: Logger = structlog.wrap_logger(journald or _Stderr(), processors, wrapper).bind()
     return logger
 
 

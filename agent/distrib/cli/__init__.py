@@ -19,6 +19,8 @@ _COMMANDS = [
     "broadcast",
     "status",
     "nodes",
+    "forget",
+    "ready",
     "migrate",
     "keygen",
     "demo",

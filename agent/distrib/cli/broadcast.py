@@ -14,6 +14,8 @@ from distrib.errors import UsageError
 @click.option("--where", metavar="KEY=VALUE", multiple=True, help="Only nodes with this label.")
 @click.option("--exclude-self", is_flag=True, help="Not this node.")
 @click.option("--ttl", type=DURATION, help="How long a node may take to start it.  [1440s]")
+@click.option("--retain", is_flag=True, help="Nodes that join later run it too.")
+@click.option("--expect", type=int, metavar="N", help="Send nothing if fewer nodes match.")
 @click.option("--wait", type=DURATION, help="Stop waiting after this long.")
 @click.option("--no-wait", is_flag=True, help="Store it, and exit.")
 @click.option("--ignore-late", is_flag=True, help="Late nodes do not affect the exit code.")

@@ -5,11 +5,12 @@ from distrib.text import printable
 
 
 @click.command("nodes")
+@click.option("--all", "lost_too", is_flag=True, help="Also those whose registration has expired.")
 @json_option
 @config_option
-def command(as_json: bool) -> None:
+def command(lost_too: bool, as_json: bool) -> None:
     """List the registered nodes."""
-    nodes = open_fleet().nodes()
+    nodes = open_fleet().nodes(all=lost_too)
     if as_json:
         print_json(nodes)
     elif not nodes:
@@ -21,5 +22,7 @@ def command(as_json: bool) -> None:
         ]
         click.echo(format_table(["ID", "STATE", "LABELS"], rows))
         for node in nodes:
+            if node.clone_of:
+                click.echo(printable(f"{node.id}: another machine has its id, {node.clone_of}"))
             for problem in node.problems:
                 click.echo(printable(f"{node.id}: {problem}"))

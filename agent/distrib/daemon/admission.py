@@ -1,12 +1,13 @@
 """The node decides what may run. Anybody who can write to the database wrote what this reads."""
 
+from msgspec.structs import replace
+
 from distrib.daemon.delivery import Delivery
 from distrib.daemon.journal import Journal
 from distrib.daemon.membership import Membership
 from distrib.errors import UsageError
 from distrib.fleet import commands, topics
 from distrib.fleet.commands import Command, Envelope, Kind
-from distrib.fleet.results import Result, Status
 from distrib.registry.sql.store import SqlStore
 from distrib.text import printable
 
@@ -23,14 +24,14 @@ class Admission:
         """Gives it a handler if it may run, and a result if it may not."""
         try:
             envelope = self._open(delivery)
-            delivery.result = self._earlier_result(delivery)
-            if delivery.result is None:
+            if not self._answer_from_journal(delivery):
                 self._authorise(delivery, envelope, kind)
-                delivery.result = self._after_crash(delivery)
+                self._check_crash(delivery)
         except UsageError as refusal:
-            # What an earlier agent had claimed may have run, whatever the config says now.
-            status: Status = "interrupted" if delivery.message.owner else "rejected"
-            delivery.result = Result(self._membership.id, status, error=printable(str(refusal)))
+            if delivery.message.owner:  # it may have run, whatever the config says now
+                delivery.answer("interrupted", _CRASHED)
+            else:
+                delivery.answer("rejected", printable(str(refusal)))
 
     def _open(self, delivery: Delivery) -> Envelope | None:
         message = delivery.message
@@ -45,31 +46,26 @@ class Admission:
         delivery.name = delivery.command.handler[:200]
         return envelope
 
-    def _earlier_result(self, delivery: Delivery) -> Result | None:
+    def _answer_from_journal(self, delivery: Delivery) -> bool:
         # A bare name can be sent again under the same key, and is then a new command.
         if delivery.command is None and not delivery.message.owner:
-            return None
+            return False
         run = self._journal.find(delivery.name, delivery.id)
-        if run is None:
-            return None
-        return run.result or Result(self._membership.id, "interrupted", error=_CRASHED)
+        if run and run.result:
+            delivery.result = replace(run.result, instance=delivery.instance)
+        elif run:
+            delivery.answer("interrupted", _CRASHED)
+        return run is not None
 
     def _authorise(self, delivery: Delivery, envelope: Envelope | None, kind: Kind) -> None:
-        policy, command = self._membership.policy, delivery.command
-        handler = policy.handlers.get(delivery.name)
-        if handler is None:
-            raise UsageError(policy.handlers.explain_missing(delivery.name))
+        me, command = self._membership, delivery.command
         if command:
             self._check_address(command, delivery.id, kind)
-        if handler.signed or (command and command.args):
-            if not envelope or not command:
-                raise UsageError("it needs a signature: send it with `distrib broadcast`")
-            keys = policy.keys[handler.name]
-            if refusal := keys.refusal(bytes(envelope.command), envelope.key, envelope.signature):
-                raise UsageError(refusal)
-            delivery.signed = True
+        handler, delivery.args, signed = me.policy.allow(delivery.name, command, envelope)
+        if command and signed:
             self._check_not_forgotten(delivery, command)
-        delivery.args = handler.bind(command.args if command else {})
+        if command and (signed or command.retain):
+            delivery.due = command.due
         delivery.handler = handler
 
     def _check_address(self, command: Command, key: str, kind: Kind) -> None:
@@ -83,18 +79,17 @@ class Admission:
 
     def _check_not_forgotten(self, delivery: Delivery, command: Command) -> None:
         memory = self._journal.memory
-        if delivery.due <= memory.forgotten.get(delivery.name, 0):
+        if command.due <= memory.forgotten.get(delivery.name, 0):
             raise UsageError("it is older than this node's journal goes back: send it again")
-        answered = topics.results(command.id), self._membership.id
+        answered = topics.results(command.id), delivery.instance
         if command.sent < memory.born and self._store.get(*answered, most_bytes=0):
             raise UsageError("this node has answered it before")
 
-    def _after_crash(self, delivery: Delivery) -> Result | None:
+    def _check_crash(self, delivery: Delivery) -> None:
         message, handler = delivery.message, delivery.handler
         assert handler
         if message.owner in (None, self._membership.incarnation):
-            return None
+            return
         # The limit keeps a handler that takes the agent down from doing so for ever.
-        if handler.repeatable and message.attempts < handler.attempts and not message.kill:
-            return None
-        return Result(self._membership.id, "interrupted", error=_CRASHED)
+        if not handler.repeatable or message.attempts >= handler.attempts or message.kill:
+            delivery.answer("interrupted", _CRASHED)

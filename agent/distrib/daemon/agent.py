@@ -1,6 +1,5 @@
 """The agent's loop. Its thread owns the connection, the journal and all state."""
 
-import math
 import os
 import time
 from functools import partial
@@ -11,68 +10,105 @@ from distrib.daemon.admission import Admission
 from distrib.daemon.connection import Connection
 from distrib.daemon.delivery import Delivery
 from distrib.daemon.inbox import Inbox
+from distrib.daemon.joining import Joining
 from distrib.daemon.journal import Journal
 from distrib.daemon.lanes import Lanes
+from distrib.daemon.local import LocalRuns
 from distrib.daemon.mailbox import Mailbox
 from distrib.daemon.membership import Membership
 from distrib.daemon.outbox import Outbox
 from distrib.daemon.policy import Policy
+from distrib.daemon.retaining import Retaining
 from distrib.daemon.state import lock_state_folder
+from distrib.daemon.status import Status
+from distrib.daemon.stopping import Stopping
+from distrib.daemon.systemd import Systemd
 from distrib.daemon.timers import Timers
-from distrib.errors import ConfigError, RegisterError, SetupError
+from distrib.errors import ConfigError, DistribError, RegisterError, SetupError
 from distrib.fleet import topics
 from distrib.fleet.housekeeping import Housekeeper
 from distrib.fleet.instances import MISSED_HEARTBEATS
 from distrib.handlers import Host
 from distrib.logs import Logger
+from distrib.machine import machine_token
 from distrib.registry.sql.store import SqlStore
-from distrib.text import printable
-
-#: After the drain, how long handlers get to die and their results to be stored.
-_LAST_WORDS = 5
 
 
 class Agent:
+    """`stop`, `restart` and `reload` are events: post them to the mailbox."""
+
     def __init__(self, config: Config, log: Logger) -> None:
         self._log = log = log.bind(instance=config.instance_id)
-        heartbeat = config.instance.heartbeat
+        self._systemd = systemd = Systemd()
         # With the heartbeat that meets it, a stall is noticed within three.
-        self._store = store = SqlStore.from_config(config, timeout=min(max(2 * heartbeat, 2), 10))
+        timeout = min(max(2 * config.instance.heartbeat, 2), 10, systemd.patience)
+        self._store = store = SqlStore.from_config(config, timeout)
+        store.database.pulse = systemd.feed_watchdog
         folder = config.state_folder
         self._lock = lock_state_folder(folder)
         self.mailbox = Mailbox()
         self._host = Host(config.folder, folder, config.instance_id, [], self._report, self._lock)
-        policy = Policy(config, self._host)
-        self._host.protected = policy.protected
-        self._journal = journal = Journal(folder)
-        self._me = me = Membership(store, policy)
-        self._connection = Connection(store, log)
+        self._journal = journal = Journal(folder, machine_token(config.cloud))
+        self._me = me = Membership(store, Policy(config, self._host), journal, log)
+        self._connection = connection = Connection(store, log)
         self._outbox = Outbox(store, me, journal, log)
-        self._lanes = Lanes(store, me, journal, self.mailbox, self._on_done)
-        self._inbox = Inbox(store, me, Admission(store, me, journal), self._lanes, self._outbox)
+        self._lanes = lanes = Lanes(store, me, journal, self.mailbox, self._on_done)
+        self._inbox = inbox = Inbox(store, me, Admission(store, me, journal), lanes, self._on_done)
+        local = LocalRuns(store, me, inbox)
+        self._joining = Joining(me, journal, local)
+        self._retaining = Retaining(store, me, journal, local)
         self._housekeeper = Housekeeper(store, me.incarnation)
         self._timers = Timers(self.mailbox)
+        self._status = Status(me, connection, inbox, lanes, systemd)
+        self.stopping = Stopping(lanes, self._outbox, connection)
         self._beat_due = self._sweep_due = True
-        self._has_registered = False
-        #: When what is still running gets killed; None until a stop is asked for.
-        self._stop_at: float | None = None
+        self._has_announced = False
 
     def run(self) -> None:
         """Until it has been stopped."""
-        self._me.policy.handlers.start()
-        self._timers.every("heartbeat", self._config.instance.heartbeat, self._on_heartbeat)
         try:
-            while not self._has_stopped():
+            self._adopt(self._me.policy)
+            self._status.publish([])
+            self._systemd.tell("READY=1")  # a database that is down must not hold up the boot
+            while not self.stopping.is_over():
                 self._turn()
             self._leave()
         finally:
             self._close()
 
     def stop(self) -> None:
-        """An event. The first lets running commands finish; the second ends them."""
-        drain = self._config.instance.drain if self._stop_at is None else 0
-        self._stop_at = min(self._stop_at or math.inf, time.monotonic() + drain)
-        self._log.info("stopping", drain=drain if self._lanes.busy else None)
+        self.stopping.stop(self._config.instance.drain)
+        self._systemd.tell("STOPPING=1")
+        self._log.info("stopping", running=sorted({it.name for it in self._lanes.running()}))
+
+    def restart(self) -> None:
+        # systemd is not told: it would give the drain no more than TimeoutStopSec.
+        self.stopping.restart()
+        self._log.info("restarting", running=sorted({it.name for it in self._lanes.running()}))
+
+    def reload(self) -> None:
+        self._systemd.tell(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            self._adopt(self._me.policy.reloaded(self._host))
+        except DistribError as error:
+            self._me.problems.set("reload", f"{error}. The old config is still in force")
+        else:
+            self._me.problems.set("reload", None)
+            self._log.info("reloaded")
+        self._beat_due = True
+        self._systemd.tell("READY=1")
+
+    def _adopt(self, policy: Policy) -> None:
+        self._me.policy, self._host.protected = policy, policy.protected
+        policy.handlers.start()
+        self._timers.every("heartbeat", self._config.instance.heartbeat, self._on_heartbeat)
+        self._start_over()
+        self._arm_poll()
+
+    def _start_over(self) -> None:
+        self._inbox.drop_waiting()
+        self._joining.start_over()
+        self._retaining.start_over()
 
     @property
     def _config(self) -> Config:
@@ -87,69 +123,83 @@ class Agent:
             except Exception as error:
                 self._on_failure(error)
         self._outbox.log()
+        self._status.publish(self._joining.waiting_for() + self._retaining.waiting_for())
+        self._systemd.feed_watchdog()
         self.mailbox.wait(self._next_turn() - time.monotonic(), connection.fileno())
         self._timers.follow_clock()
 
     def _work(self) -> None:
-        inbox, stopping = self._inbox, self._stop_at is not None
+        inbox, working = self._inbox, not self.stopping.begun
         if self._beat_due:
-            self._beat()
+            self._beat() if working else self._me.renew()
+            self._beat_due = False
         self._take_hints()
-        if not stopping:
+        if working:
             if inbox.read_at <= time.monotonic():
                 inbox.read()
             self._lanes.start()
         self._lanes.claim_slow_ones()
         if self._outbox.waiting:
-            for delivery, settled in self._outbox.flush():
-                inbox.forget(delivery)
-                if not settled:
-                    inbox.expect_mail()
-        if self._sweep_due and not stopping:
-            lease = MISSED_HEARTBEATS * self._config.instance.heartbeat
-            leads = self._housekeeper.lead(lease)
-            self._sweep_due = leads and self._housekeeper.sweep(self._config.register.retention)
+            self._store_results()
+        if working:
+            self._joining.advance()
+            self._retaining.advance()
+            if self._sweep_due:
+                leads = self._housekeeper.lead(MISSED_HEARTBEATS * self._config.instance.heartbeat)
+                self._sweep_due = leads and self._housekeeper.sweep(self._config.register.retention)
         # Wake-ups that came during a query have left the socket already.
         self._take_hints()
 
     def _beat(self) -> None:
         me, connection = self._me, self._connection
-        if not self._journal.memory.born:
-            self._journal.memory.born = self._store.now()
-            self._journal.save()
-        # Listening comes first, so that nothing sent to the new registration goes unheard.
+        if me.beat():
+            self._start_over()
         if connection.listen([me.inbox, topics.COMMANDS]):
-            if connection.wakes:
-                self._timers.cancel("poll")
-            else:
-                self._timers.every("poll", self._config.instance.poll, self._inbox.expect_mail)
-        me.beat()
-        self._beat_due = False
-        self._inbox.expect_mail()
-        if not self._has_registered:
-            self._has_registered = True
+            self._arm_poll()
+        self._retaining.read()
+        self._inbox.read()
+        if not self._has_announced:
+            self._has_announced = True
             register = str(self._store.database.address)
             self._log.info(
                 "ready", version=__version__, register=register, wakeups=connection.wakes
             )
 
+    def _arm_poll(self) -> None:
+        if self._connection.wakes:
+            self._timers.cancel("poll")
+        else:
+            self._timers.every("poll", self._config.instance.poll, self._inbox.expect_mail)
+
     def _take_hints(self) -> None:
         for hint in self._connection.drain():
             self._inbox.take_hint(hint)
 
+    def _store_results(self) -> None:
+        for delivery, settled in self._outbox.flush():
+            self._inbox.forget(delivery)
+            self._status.answered += settled
+            # It was cancelled, or this agent has lost its id: a heartbeat tells which.
+            # One after a retained command publishes how far the node has come.
+            if not settled or (delivery.command and delivery.command.retain):
+                self._beat_due = True
+
     def _next_turn(self) -> float:
         now = time.monotonic()
-        latest = now + self._config.instance.heartbeat
-        if self._stop_at is not None:
+        latest = now + min(self._config.instance.heartbeat, self._systemd.patience)
+        if self.stopping.begun:
             latest = min(latest, now + 0.1)
         if self._connection.problem:
             return min(latest, self._connection.retry_at)
         if self._outbox.waiting or self._beat_due:
             return now
-        if self._stop_at is not None:
+        if self.stopping.begun:
             return min(latest, self._lanes.next_claim) if self._lanes.busy else now
         if self._lanes.startable or self._sweep_due:
             return now
+        for retries in (*self._joining.retries.values(), *self._retaining.retries.values()):
+            if retries.retry_at > now:
+                latest = min(latest, retries.retry_at)
         return min(latest, self._inbox.read_at, self._lanes.next_claim)
 
     def _on_heartbeat(self) -> None:
@@ -157,13 +207,16 @@ class Agent:
 
     def _on_done(self, delivery: Delivery) -> None:
         if delivery.result:
+            self._joining.make_up_for(delivery)
             self._outbox.add(delivery)
         else:
             self._inbox.forget(delivery)
-            self._inbox.expect_mail()
+            self._beat_due = True
 
     def _on_failure(self, error: Exception) -> None:
-        if isinstance(error, SetupError | ConfigError) and not self._has_registered:
+        # Under systemd it waits for a wrong login or schema to be mended: nobody tends the node.
+        fatal = ConfigError if self._systemd.supervises else ConfigError | SetupError
+        if isinstance(error, fatal) and not self._me.has_registered:
             raise error
         if not isinstance(error, RegisterError) and str(error) != self._connection.problem:
             self._log.error("unexpected error", exc_info=error)
@@ -171,38 +224,20 @@ class Agent:
         self._beat_due = True
 
     def _report(self, subject: str, problem: str | None) -> None:
-        self.mailbox.post(partial(self._set_problem, printable(subject), problem))
-
-    def _set_problem(self, subject: str, problem: str | None) -> None:
-        if problem is None:
-            self._me.problems.pop(subject, None)
-        elif self._me.problems.get(subject) != (problem := printable(problem)[:500]):
-            self._me.problems[subject] = problem
-            self._log.warning("problem", subject=subject, problem=problem)
-
-    def _has_stopped(self) -> bool:
-        if self._stop_at is None:
-            return False
-        overdue = time.monotonic() - self._stop_at
-        if overdue >= 0:
-            self._lanes.abandon()
-        if self._lanes.busy:
-            return overdue > _LAST_WORDS
-        # Results that the register will not take now are in the journal for the next agent.
-        return not self._outbox.waiting or overdue > (
-            0 if self._connection.problem else _LAST_WORDS
-        )
+        self.mailbox.post(partial(self._me.problems.set, subject, problem))
 
     def _leave(self) -> None:
-        if self._has_registered and not self._connection.problem:
+        self._me.record_stop()
+        if self._me.has_registered and not self._connection.problem:
             try:
                 self._housekeeper.resign()
-                self._me.beat(leaving=True)
+                self._me.renew(not (self.stopping.restarts or self._systemd.machine_stays_up()))
             except RegisterError as error:
                 self._log.warning("could not leave", error=str(error))
         self._log.info("stopped")
 
     def _close(self) -> None:
+        self._status.close()
         self._timers.close()
         self._connection.close()
         self._lanes.close()

@@ -6,13 +6,15 @@ from msgspec import Struct
 
 from distrib.daemon.journal import Run
 from distrib.fleet.commands import Command
-from distrib.fleet.results import Result
+from distrib.fleet.results import Result, Status
 from distrib.handlers import Handler
 from distrib.registry.store import FOREVER, Message
 
 
 class Delivery(Struct, eq=False):
     message: Message
+    #: The id under which it is answered.
+    instance: str
     #: When the message was last known to be in the register, by the monotonic clock.
     seen: float
     name: str = "?"
@@ -21,7 +23,8 @@ class Delivery(Struct, eq=False):
     #: Set once it may run.
     handler: Handler | None = None
     args: dict[str, Any] = {}
-    signed: bool = False
+    #: When it became due, if the journal must know that; else 0.
+    due: int = 0
     run: Run | None = None
     result: Result | None = None
 
@@ -40,8 +43,5 @@ class Delivery(Struct, eq=False):
             return FOREVER
         return min(self.message.expires_at, self.command.expires if self.command else FOREVER)
 
-    @property
-    def due(self) -> int:
-        return (
-            max(self.command.sent, self.command.not_before) if self.command and self.signed else 0
-        )
+    def answer(self, status: Status, error: str) -> None:
+        self.result = Result(self.instance, status, error=error)

@@ -2,12 +2,12 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from distrib.daemon.admission import Admission
 from distrib.daemon.delivery import Delivery
 from distrib.daemon.lanes import Lanes
 from distrib.daemon.membership import Membership
-from distrib.daemon.outbox import Outbox
 from distrib.errors import UsageError
 from distrib.fleet import commands
 from distrib.registry.sql.store import SqlStore
@@ -25,17 +25,19 @@ class Inbox:
         membership: Membership,
         admission: Admission,
         lanes: Lanes,
-        outbox: Outbox,
+        done: Callable[[Delivery], None],
     ) -> None:
         self._store = store
         self._membership = membership
         self._admission = admission
         self._lanes = lanes
-        self._outbox = outbox
+        self._done = done
         self._held: dict[str, Delivery] = {}
         self._rested_at = 0.0
         #: When to read next, by the monotonic clock.
         self.read_at = 0.0
+        #: Whether the last read took in all that is due.
+        self.is_complete = False
 
     def expect_mail(self) -> None:
         self.read_at = min(self.read_at, self._rested_at if self._held else 0)
@@ -57,15 +59,16 @@ class Inbox:
             if time.monotonic() - seen > _TURN:
                 read_at = 0
                 break
-            delivery = Delivery(message, began)
+            delivery = Delivery(message, self._membership.id, began)
             if (early := self._early_by(delivery)) <= 0:
                 self._admission.admit(delivery, "broadcast")
                 early = 0 if delivery.result else self._early_by(delivery)
             if early > 0:
                 read_at = min(read_at, time.monotonic() + early)
             else:
-                self._accept(delivery)
+                self.accept(delivery)
         self.read_at = read_at
+        self.is_complete = read_at > 0 and len(messages) < _MOST_HELD
 
     def _early_by(self, delivery: Delivery) -> float:
         return (delivery.ready_at - self._store.now()) / 1e6
@@ -86,7 +89,7 @@ class Inbox:
         if delivery is None:
             self.expect_mail()
         elif delivery.id not in self._held:
-            self._accept(delivery)
+            self.accept(delivery)
 
     def _ping_in(self, hint: bytes) -> Delivery | None:
         ping = self._membership.policy.handlers["ping"]
@@ -103,15 +106,30 @@ class Inbox:
         except UsageError:
             return None
         message = Message(me.inbox, command.id, hint)
-        return Delivery(message, time.monotonic(), "ping", command, ping)
+        return Delivery(message, me.id, time.monotonic(), "ping", command, ping)
 
-    def _accept(self, delivery: Delivery) -> None:
+    def accept(self, delivery: Delivery) -> None:
         self._held[delivery.id] = delivery
         if delivery.result:
-            self._outbox.add(delivery)
+            self._done(delivery)
         else:
             self._lanes.add(delivery)
 
     def forget(self, delivery: Delivery) -> None:
-        if self._held.get(delivery.id) is delivery:
+        if self.has(delivery):
             del self._held[delivery.id]
+
+    def holds(self, handler: str) -> bool:
+        """Whether a command for this handler waits, runs, or has a result that is not stored."""
+        return any(delivery.name == handler for delivery in self._held.values())
+
+    def has(self, delivery: Delivery) -> bool:
+        return self._held.get(delivery.id) is delivery
+
+    def drop_waiting(self) -> None:
+        """So that they are read, and admitted, again."""
+        for delivery in list(self._lanes.waiting()):
+            if self.has(delivery):
+                self._lanes.withdraw(delivery)
+                self.forget(delivery)
+        self.read_at, self.is_complete = 0, False

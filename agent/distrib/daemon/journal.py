@@ -1,7 +1,7 @@
 """What this node has run, kept on its own disk: one JSON line per change, compacted as it grows."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ _SLACK_BYTES = 256 * 1024
 class Run(Struct, tag="run", omit_defaults=True, gc=False):
     handler: str
     id: str
-    #: When a signed command became due; 0 for an unsigned one, whose times anybody can write.
+    #: When a signed or retained command became due; else 0, since anybody can write its times.
     due: int = 0
     #: None from its start to its end.
     result: Result | None = None
@@ -32,19 +32,31 @@ class Memory(Struct, tag="memory"):
     born: int = 0
     #: By handler, the newest `due` that has been forgotten.
     forgotten: dict[str, int] = {}
+    #: By handler, the newest `due` that was attempted, and the newest that succeeded.
+    applied: dict[str, tuple[int, int]] = {}
+    #: The handlers that must run because the node has joined, or has missed a command.
+    owed: list[str] = []
+    machine: str = ""
+    #: Of the last agent: its boot and incarnation, whether it stopped cleanly, its id as a clone.
+    boot: str = ""
+    incarnation: str = ""
+    stopped: bool = False
+    alias: str | None = None
 
 
 _decoder: msgspec.json.Decoder[Run | Memory] = msgspec.json.Decoder(Run | Memory)
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, machine: str) -> None:
         self.path = folder / "journal"
         self.memory = Memory()
         self._runs: dict[str, dict[str, Run]] = {}
         self._fd: int | None = None
         self._room = 0
         self._load()
+        if self.memory.machine != machine:  # it came with the image: this machine ran none of it
+            self.memory, self._runs = Memory(machine=machine), {}
 
     def _load(self) -> None:
         try:
@@ -65,6 +77,17 @@ class Journal:
 
     def find(self, handler: str, command_id: str) -> Run | None:
         return self._runs.get(handler, {}).get(command_id)
+
+    def applied(self, handler: str) -> tuple[int, int]:
+        return self.memory.applied.get(handler, (0, 0))
+
+    def note_applied(self, handler: str, attempted: int, succeeded: int) -> None:
+        before = self.applied(handler)
+        self.memory.applied[handler] = max(before[0], attempted), max(before[1], succeeded)
+
+    def owe(self, handlers: Iterable[str]) -> None:
+        self.memory.owed = sorted({*self.memory.owed, *handlers})
+        self.save()
 
     def runs(self) -> Iterator[Run]:
         return (run for runs in self._runs.values() for run in runs.values())
@@ -100,6 +123,9 @@ class Journal:
     def _remember(self, run: Run) -> None:
         runs = self._runs.setdefault(run.handler, {})
         runs[run.id] = run
+        if run.due:
+            succeeded = run.result and run.result.status == "ok"
+            self.note_applied(run.handler, run.due, run.due if succeeded else 0)
         if len(runs) > RUNS_PER_HANDLER:
             oldest = runs.pop(next(iter(runs)))
             forgotten = self.memory.forgotten

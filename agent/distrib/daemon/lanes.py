@@ -64,6 +64,9 @@ class Lanes:
     def startable(self) -> bool:
         return any(queue and lane not in self._running for lane, queue in self._waiting.items())
 
+    def running(self) -> Iterator[Delivery]:
+        return (delivery for it in self._running.values() for delivery in it.deliveries)
+
     def waiting(self) -> Iterator[Delivery]:
         return (delivery for queue in self._waiting.values() for delivery in queue)
 
@@ -107,8 +110,7 @@ class Lanes:
                 starting.append(delivery)
                 continue
             if now >= delivery.deadline:
-                error = "it expired before the node started it"
-                delivery.result = Result(self._membership.id, "expired", error=error)
+                delivery.answer("expired", "it expired before the node started it")
             self._done(delivery)
         if not starting:
             return
@@ -141,13 +143,18 @@ class Lanes:
 
     def _record_start(self, delivery: Delivery) -> bool:
         assert delivery.handler
+        if delivery.command and delivery.command.retain:
+            attempted, _ = self._journal.applied(delivery.name)
+            if delivery.due < attempted + (not delivery.handler.repeatable):
+                delivery.answer("cancelled", "this node has run a newer one")
+                return False
         if delivery.handler.repeatable:
             return True
         try:
             self._journal.record_start(Run(delivery.name, delivery.id, delivery.due))
         except OSError as error:
             problem = f"not started: cannot write to {self._journal.path}: {error.strerror}"
-            delivery.result = Result(self._membership.id, "failed", error=problem)
+            delivery.answer("failed", problem)
             return False
         return True
 
@@ -168,7 +175,7 @@ class Lanes:
     def _finish(self, lane: str, execution: _Execution, outcome: Outcome, duration: float) -> None:
         del self._running[lane]
         result = Result(
-            self._membership.id,
+            execution.deliveries[0].instance,
             outcome.status,
             outcome.output,
             outcome.truncated,
@@ -186,7 +193,7 @@ class Lanes:
                 self._done(delivery)  # the next agent runs it again
                 continue
             delivery.result = result
-            if delivery.signed or not delivery.handler.repeatable:
+            if delivery.due or not delivery.handler.repeatable:
                 delivery.run = Run(delivery.name, delivery.id, delivery.due, result)
                 self._journal.record_end(delivery.run)
             self._done(delivery)

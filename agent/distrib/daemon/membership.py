@@ -1,27 +1,38 @@
-"""This node's registration, and the heartbeats that keep it."""
+"""This node's registration: how it joins, keeps its id or yields it, and heartbeats."""
 
 import secrets
 
 import msgspec
 
-from distrib import __version__
+from distrib import __version__, limits
+from distrib.daemon.journal import Journal
 from distrib.daemon.policy import Policy
+from distrib.daemon.problems import Problems
 from distrib.durations import micros
 from distrib.fleet import instances, topics
-from distrib.fleet.instances import Registration
+from distrib.fleet.instances import Instance, Registration, read_instance
+from distrib.logs import Logger
+from distrib.machine import boot_token
 from distrib.registry.sql.store import Fence, SqlStore
 from distrib.registry.store import Draft
 
 
 class Membership:
-    def __init__(self, store: SqlStore, policy: Policy) -> None:
+    def __init__(self, store: SqlStore, policy: Policy, journal: Journal, log: Logger) -> None:
         self._store = store
+        self._journal = journal
+        self._log = log
         self.policy = policy
-        self.id = policy.config.instance_id
+        self._own_id = policy.config.instance_id
+        self._boot = boot_token(policy.config.state_folder)
+        self.id = journal.memory.alias or self._own_id
         #: Tells this process from every other that has had, or takes, the same id.
-        self.incarnation = secrets.token_hex(12)
-        self.problems: dict[str, str] = {}
-        self._registered: Registration | None = None
+        self.incarnation = instances.new_incarnation(self._own_id)
+        self.problems = Problems(log)
+        #: The handlers that have a retained command for this node.
+        self.retained: list[str] = []
+        self.has_registered = False
+        self._body = b""
 
     @property
     def fence(self) -> Fence:
@@ -33,23 +44,91 @@ class Membership:
 
     @property
     def labels(self) -> dict[str, str]:
-        return self.policy.config.instance.labels
+        return self.policy.config.labels
 
-    def beat(self, leaving: bool = False) -> None:
-        ttl = micros(self.policy.config.instance.ttl)
-        registration = self._describe(leaving)
-        if registration == self._registered and self._store.touch(self.fence, ttl):
-            return
-        body = msgspec.json.encode(registration)
-        expires = self._store.now() + ttl
+    @property
+    def clone_of(self) -> str | None:
+        return None if self.id == self._own_id else self._own_id
+
+    @property
+    def _ttl(self) -> int:
+        return micros(self.policy.config.instance.ttl)
+
+    def renew(self, leaving: bool = False) -> bool:
+        """False if the registration has lapsed, or is another agent's."""
+        body = self._describe(leaving)
+        if renewed := self._store.touch(
+            self.fence, self._ttl, None if body == self._body else body
+        ):
+            self._body = body
+        return renewed
+
+    def beat(self) -> bool:
+        """Returns whether the node has joined anew, and so may have missed commands."""
+        if self.has_registered and self.renew():
+            return False
+        found = read_instance(self._store, self.id)
+        if self.has_registered:
+            self._yield_id(found)
+        elif self._resume(found):
+            self.has_registered = True
+            return False
+        self._join()
+        return True
+
+    def _yield_id(self, found: Instance | None) -> None:
+        if found and found.message.owner != self.incarnation and found.state in ("live", "late"):
+            taken, self.id = (
+                self.id,
+                f"{self._own_id[: limits.ID_LENGTH - 5]}-{secrets.token_hex(2)}",
+            )
+            problem = f"another machine has taken the id {taken}: give each its own instance.id"
+            self._log.error("displaced", problem=problem, new_id=self.id)
+
+    def _resume(self, found: Instance | None) -> bool:
+        """A plain restart takes over its last registration, which never lapsed."""
+        memory = self._journal.memory
+        memory.born = memory.born or self._store.now()
+        if found is None or found.lapsed:
+            self.id = self._own_id
+        if found is None:
+            return False
+        if found.registration.boot == self._boot and not memory.incarnation:
+            for handler, (attempted, succeeded) in found.registration.applied.items():
+                self._journal.note_applied(handler, attempted, succeeded)
+        # Otherwise the journal may be a copy, of an agent that has run commands since.
+        is_current = memory.stopped or memory.boot == self._boot
+        if found.lapsed or found.message.owner != memory.incarnation or not is_current:
+            return False
+        self._record_start()
+        return bool(self._store.claim(found.message, self.incarnation, 0)) and self.renew()
+
+    def _join(self) -> None:
+        """The debt is on the disk before the registration is stored, so a crash forgives none."""
+        handlers = self.policy.handlers
+        self._journal.owe(name for name, handler in handlers.items() if handler.on_join)
+        self._record_start()
+        body, expires = self._describe(False), self._store.now() + self._ttl
         self._store.put(
             [Draft([topics.INSTANCES], self.id, body, expires_at=expires, owner=self.incarnation)]
         )
-        self._registered = registration
+        self._body, self.has_registered = body, True
+        self._log.info("joined", id=self.id)
 
-    def _describe(self, leaving: bool) -> Registration:
+    def _record_start(self) -> None:
+        memory = self._journal.memory
+        memory.boot, memory.incarnation, memory.stopped = self._boot, self.incarnation, False
+        memory.alias = self.id if self.clone_of else None
+        self._journal.save()
+
+    def record_stop(self) -> None:
+        if self.has_registered:
+            self._journal.memory.stopped = True
+            self._journal.save()
+
+    def _describe(self, leaving: bool) -> bytes:
         policy = self.policy
-        return Registration(
+        registration = Registration(
             v=instances.FORMAT,
             heartbeat=policy.config.instance.heartbeat,
             labels=self.labels,
@@ -57,5 +136,9 @@ class Membership:
             version=__version__,
             keys=sorted({key for keys in policy.keys.values() for key in keys.fingerprints}),
             left=leaving,
-            problems=[f"{subject}: {problem}" for subject, problem in self.problems.items()],
+            problems=self.problems.listed(),
+            clone_of=self.clone_of,
+            boot=self._boot,
+            applied={name: self._journal.applied(name) for name in self.retained},
         )
+        return msgspec.json.encode(registration)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
-from distrib.config import Config
+from distrib.config import Config, secret_file
 from distrib.durations import DurationLike, parse_duration
+from distrib.fleet import cancelling
 from distrib.fleet.broadcaster import Broadcaster, Request
 from distrib.fleet.instances import Node, describe, read_instances
 from distrib.fleet.records import read_record
@@ -41,7 +42,8 @@ class Fleet:
     @cached_property
     def _broadcaster(self) -> Broadcaster:
         key = self.config.security.signing_key
-        return Broadcaster(self.store, Signer(key) if key else None, self.config.register.retention)
+        signer = Signer(secret_file(key)) if key else None
+        return Broadcaster(self.store, signer, self.config.register.retention)
 
     def broadcast(
         self,
@@ -53,6 +55,8 @@ class Fleet:
         where: Where | None = None,
         exclude_self: bool = False,
         ttl: DurationLike | None = None,
+        retain: bool = False,
+        expect: int | None = None,
         key: str | None = None,
         sender: str | None = None,
     ) -> Broadcast:
@@ -61,7 +65,9 @@ class Fleet:
         if exclude_self:
             selector.exclude.append(self.config.instance_id)
         lifetime = None if ttl is None else parse_duration(ttl)
-        request = Request(name, dict(args or {}), selector, lifetime)
+        request = Request(
+            name, dict(args or {}), selector, lifetime, retain, 1 if expect is None else expect
+        )
         return self._broadcaster.broadcast(request, key, sender)
 
     def find(self, command_id: str) -> Broadcast:
@@ -71,5 +77,10 @@ class Fleet:
     def status(self, command_id: str) -> Report:
         return self.find(command_id).report()
 
-    def nodes(self) -> list[Node]:
-        return [describe(it) for it in read_instances(self.store) if not it.lapsed]
+    def nodes(self, all: bool = False) -> list[Node]:
+        """The nodes that a broadcast would go to; with `all`, the lost ones too."""
+        return [describe(it) for it in read_instances(self.store) if all or not it.lapsed]
+
+    def forget(self, instance: str) -> None:
+        """Stop expecting a node that is not coming back."""
+        cancelling.forget(self.store, instance, self.config.register.retention)

@@ -3,6 +3,8 @@
 import os
 import pwd
 import socket
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -13,11 +15,13 @@ from msgspec.structs import replace
 
 from distrib import limits
 from distrib.durations import micros
-from distrib.errors import NoTargetsError, RegisterError, SetupError, UsageError
+from distrib.errors import NoTargetsError, NotFoundError, RegisterError, SetupError, UsageError
 from distrib.fleet import commands, records, topics
+from distrib.fleet.cancelling import withdraw
 from distrib.fleet.commands import Command, Kind
 from distrib.fleet.instances import Instance, read_instances
 from distrib.fleet.records import Record
+from distrib.fleet.retained import get_retained, open_retained, retained_key, seal_retained
 from distrib.fleet.selector import Selector
 from distrib.fleet.signing import Signer
 from distrib.fleet.watching import Broadcast
@@ -29,15 +33,18 @@ from distrib.registry.store import Draft
 from distrib.text import did_you_mean
 
 DEFAULT_TTL = 1440
+_TRIES = 20
 
 
-class Request(Struct):
+class Request(Struct, omit_defaults=True):
     """What a sender asks for. Two requests under one idempotency key must be equal."""
 
     handler: str
     args: dict[str, Any]
     selector: Selector = field(default_factory=Selector)
     ttl: float | None = None
+    retain: bool = False
+    expect: int = 1
 
     def __post_init__(self) -> None:
         limits.check_id("command name", self.handler)
@@ -46,6 +53,8 @@ class Request(Struct):
         encode_body(self.args, "the arguments")
         if self.ttl == 0:
             raise UsageError("a ttl of 0 would expire the command at once")
+        if not isinstance(self.expect, int) or self.expect < 1:
+            raise UsageError("expect must be a whole number from 1 up")
 
     def digest(self) -> str:
         try:
@@ -66,14 +75,24 @@ class Broadcaster:
         self._retention = retention
 
     def broadcast(self, request: Request, key: str | None, sender: str | None) -> Broadcast:
+        for _ in range(_TRIES):
+            if sent := self._try(request, key, sender):
+                return sent
+        raise RegisterError("other senders keep replacing this command. Nothing was sent")
+
+    def _try(self, request: Request, key: str | None, sender: str | None) -> Broadcast | None:
+        """None if another sender came between."""
+        store, place = self._store, retained_key(request.handler, request.selector)
         try:
             if key is not None and (earlier := self._sent_before(key, request)):
                 return earlier
-            instances = read_instances(self._store)
+            # Before the id is made, so that a retained command only ever gives way to a newer.
+            replaced = get_retained(store, place) if request.retain else None
+            instances = read_instances(store)
+            targets, lost = pick_targets(instances, request.selector, request.expect)
+            command = self._command(request, "broadcast", sender)
         except RegisterError as error:
             raise type(error)(f"{error}. Nothing was sent") from None
-        targets, lost = pick_targets(instances, request.selector)
-        command = self._command(request, "broadcast", sender)
         record = Record(records.FORMAT, command, [it.id for it in targets], lost, key)
         body, drafts = self._package(record)
         inboxes = [topics.inbox(target) for target in record.targets]
@@ -82,8 +101,21 @@ class Broadcaster:
         # Only a ping may ride in a wake-up: nothing is lost if it runs without being read.
         hint = body if request.handler == "ping" else b""
         wake = Wake([topics.COMMANDS] if everyone else inboxes, hint)
+        replacing: list[Draft] = []
+        if request.retain:
+            retained = Draft([topics.RETAINED], place, seal_retained(command, self._signer))
+            (replacing if replaced else drafts).append(retained)
         live = sum(it.state == "live" for it in targets)
-        return self._commit(request, record, drafts, wake) or Broadcast(self._store, record, live)
+        sent = self._commit(
+            request,
+            Broadcast(store, record, live),
+            lambda receipt: store.put_new([receipt, *drafts], replacing, wake, replaced),
+        )
+        if sent and sent.id == command.id and (old := open_retained(replaced)):
+            with suppress(RegisterError, NotFoundError):  # at worst they run both, in order
+                behind = records.read_record(store, old[1].id).targets
+                withdraw(store, old[1], behind, "cancelled", f"replaced by {command.id}")
+        return sent
 
     def _command(self, request: Request, kind: Kind, sender: str | None) -> Command:
         now = self._store.now()
@@ -99,6 +131,7 @@ class Broadcaster:
             sent=now,
             expires=expires,
             keep_until=expires + micros(self._retention),
+            retain=request.retain,
         )
 
     def _package(self, record: Record) -> tuple[bytes, list[Draft]]:
@@ -113,31 +146,28 @@ class Broadcaster:
         ]
 
     def _commit(
-        self, request: Request, record: Record, drafts: list[Draft], wake: Wake
+        self, request: Request, broadcast: Broadcast, put: Callable[[Draft], bool]
     ) -> Broadcast | None:
-        """Returns the broadcast that has the same key, if there turns out to be one."""
-        command = record.command
-        key = record.key or command.id
-        receipt = msgspec.json.encode(_Receipt(command.id, request.digest()))
-        drafts = [Draft([topics.KEYS], key, receipt, expires_at=command.keep_until), *drafts]
+        """`put` stores it with a receipt. Returns whichever broadcast has the receipt's key."""
+        command = broadcast.record.command
+        key = broadcast.record.key or command.id
+        body = msgspec.json.encode(_Receipt(command.id, request.digest()))
+        receipt = Draft([topics.KEYS], key, body, expires_at=command.keep_until)
         try:
             try:
-                stored = self._store.put_new(drafts, wake=wake)
+                stored = put(receipt)
             except SetupError:
                 raise
             except RegisterError:
                 # It may have committed. The receipt makes another try safe, and tells which.
-                stored = self._store.put_new(drafts, wake=wake)
-            earlier = None if stored else self._sent_before(key, request)
+                stored = put(receipt)
+            return broadcast if stored else self._sent_before(key, request)
         except SetupError as error:
             raise SetupError(f"{error}. Nothing was sent") from None
         except RegisterError as error:
             raise RegisterError(
                 f"{error}. It is unknown whether it was sent: retry with --key {key}"
             ) from None
-        if not stored and not earlier:
-            raise RegisterError(f"the key {key} has just expired. Nothing was sent: try again")
-        return earlier
 
     def _sent_before(self, key: str, request: Request) -> Broadcast | None:
         message = self._store.get(topics.KEYS, limits.check_name("key", key, limits.KEY_BYTES))
@@ -154,7 +184,9 @@ class Broadcaster:
         return Broadcast(self._store, records.read_record(self._store, receipt.id))
 
 
-def pick_targets(instances: list[Instance], selector: Selector) -> tuple[list[Instance], list[str]]:
+def pick_targets(
+    instances: list[Instance], selector: Selector, expect: int
+) -> tuple[list[Instance], list[str]]:
     """The targets, and the ids of the lost nodes that would have been."""
     matches = selector.matcher()
     matching = [it for it in instances if matches(it.id, it.registration)]
@@ -170,6 +202,8 @@ def pick_targets(instances: list[Instance], selector: Selector) -> tuple[list[In
     if not targets:
         hint = f" but the lost {', '.join(lost[:10])}" if lost else ""
         raise NoTargetsError(f"no node matches{hint}: see `distrib nodes`. Nothing was sent")
+    if (present := sum(it.state != "left" for it in targets)) < expect > 1:
+        raise NoTargetsError(f"expected {expect} nodes, and found {present}. Nothing was sent")
     if len(targets) > limits.TARGETS:
         raise UsageError(f"{len(targets):,} targets are over the limit of {limits.TARGETS:,}")
     return targets, lost

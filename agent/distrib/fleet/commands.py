@@ -37,6 +37,12 @@ class Command(Struct, omit_defaults=True):
     sender: str = ""
     #: When its record and results go, at the latest.
     keep_until: int = 0
+    #: Whether later nodes run it too. No node runs it after a newer command of its handler.
+    retain: bool = False
+
+    @property
+    def due(self) -> int:
+        return max(self.sent, self.not_before)
 
 
 class Envelope(Struct, omit_defaults=True):
@@ -101,6 +107,7 @@ def read_command(envelope: Envelope) -> Command:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UsageError(f"the message is not a command: {error!s:.200}") from None
     check_body(command.args, "the arguments")
-    if not all(0 <= it < 2**63 for it in (command.sent, command.expires, command.keep_until)):
+    times = command.sent, command.not_before, command.expires, command.keep_until
+    if not all(0 <= it < 2**63 for it in times):
         raise UsageError("the message is not a command: its times are out of range")
     return command

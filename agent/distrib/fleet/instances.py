@@ -1,5 +1,6 @@
 """Registrations, and the state of the nodes behind them."""
 
+import secrets
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -27,6 +28,12 @@ class Registration(Struct, omit_defaults=True, gc=False):
     left: bool = False
     #: What is wrong on the node, for `nodes` to show.
     problems: list[str] = []
+    #: The id that its config gives it, if another machine has taken that.
+    clone_of: str | None = None
+    #: For an agent whose journal was wiped: the boot that this is, and for each retained
+    #: handler when the newest commands that were attempted, and that succeeded, were due.
+    boot: str = ""
+    applied: dict[str, tuple[int, int]] = {}
 
 
 class Instance(Struct, gc=False):
@@ -51,9 +58,15 @@ class Node(Struct):
     keys: list[str]
     last_seen: datetime
     problems: list[str]
+    clone_of: str | None
 
 
 _decoder = msgspec.json.Decoder(Registration)
+
+
+def new_incarnation(name: str) -> str:
+    """It starts with the id, so that a claim tells whose it is even after its agent has gone."""
+    return f"{name[:47]}/{secrets.token_hex(8)}"
 
 
 def read_instances(store: SqlStore) -> list[Instance]:
@@ -61,6 +74,11 @@ def read_instances(store: SqlStore) -> list[Instance]:
     messages = store.scan(topics.INSTANCES)
     now = store.now()
     return [instance for message in messages if (instance := as_instance(message, now))]
+
+
+def read_instance(store: SqlStore, name: str) -> Instance | None:
+    message = store.get(topics.INSTANCES, name)
+    return as_instance(message, store.now()) if message else None
 
 
 def as_instance(message: Message, now: int) -> Instance | None:
@@ -81,9 +99,16 @@ def as_instance(message: Message, now: int) -> Instance | None:
 
 def describe(instance: Instance) -> Node:
     it = instance.registration
-    seen = moment(instance.message.touched_at)
     return Node(
-        instance.id, instance.state, it.labels, it.handlers, it.version, it.keys, seen, it.problems
+        id=instance.id,
+        state=instance.state,
+        labels=it.labels,
+        handlers=it.handlers,
+        version=it.version,
+        keys=it.keys,
+        last_seen=moment(instance.message.touched_at),
+        problems=it.problems,
+        clone_of=it.clone_of,
     )
 
 

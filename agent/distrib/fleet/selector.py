@@ -20,6 +20,9 @@ class Selectable(Protocol):
     @property
     def labels(self) -> Mapping[str, str]: ...
 
+    @property
+    def clone_of(self) -> str | None: ...
+
 
 class Selector(Struct, omit_defaults=True):
     to: list[str] = []
@@ -36,12 +39,15 @@ class Selector(Struct, omit_defaults=True):
 
     def matcher(self) -> Callable[[str, Selectable], bool]:
         wanted, unwanted = _any_glob(self.to), _any_glob(self.exclude)
-        conditions = [_condition(text) for text in self.where]
+        named, conditions = self.named, [_condition(text) for text in self.where]
 
         def matches(instance: str, node: Selectable) -> bool:
+            # A clone answers to the id in its config. Globs do not see its suffix, since whoever
+            # writes to the database can make a node take one.
+            name = node.clone_of or instance
             return (
-                (not self.to or wanted(instance))
-                and not (self.exclude and unwanted(instance))
+                (not self.to or wanted(name) or instance in named)
+                and not (self.exclude and (unwanted(name) or unwanted(instance)))
                 and (not conditions or headers_match(conditions, node.labels, False))
             )
 

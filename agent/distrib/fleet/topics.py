@@ -6,6 +6,7 @@ INSTANCES = "/distrib/instances/"
 COMMANDS = "/distrib/commands/"
 BROADCASTS = "/distrib/broadcasts/"
 RESULTS = "/distrib/results/"
+RETAINED = "/distrib/retained/"
 #: Commands that are too large to copy into each inbox.
 PAYLOADS = "/distrib/payloads/"
 #: Idempotency keys.

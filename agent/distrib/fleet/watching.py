@@ -38,7 +38,7 @@ class Broadcast:
 
     def __init__(self, store: SqlStore, record: Record, live: int | None = None) -> None:
         self._store = store
-        self._record = record
+        self.record = record
         self._live = live
         self.id = record.command.id
         self.command = record.command.handler
@@ -47,11 +47,11 @@ class Broadcast:
     def as_sent(self) -> Report:
         """How it stood when it was stored. This needs no register."""
         queued = {target: Result(target, "queued") for target in self.targets}
-        return build_report(Facts(self._record, self._record.command.sent, queued))
+        return build_report(Facts(self.record, self.record.command.sent, queued))
 
     def report(self, ignore_late: bool = False) -> Report:
         """How it stands now."""
-        return build_report(gather_facts(self._store, self._record), ignore_late)
+        return build_report(gather_facts(self._store, self.record), ignore_late)
 
     def wait(
         self,

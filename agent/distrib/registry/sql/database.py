@@ -32,6 +32,8 @@ class Database:
         self._idle: list[Link] = []
         self._schema_checked = False
         self._gate: AbstractContextManager[Any] = _sqlite_in_use if address.file else nullcontext()
+        #: Called before each use, for whoever must show that a slow database is not a hang.
+        self.pulse: Callable[[], None] = lambda: None
         _databases.add(self)
 
     def use(self, work: Callable[[Link], T]) -> T:
@@ -44,6 +46,7 @@ class Database:
         return self._lend(work)
 
     def _lend(self, work: Callable[[Link], T]) -> T:
+        self.pulse()
         with self._gate:
             link = self._take_idle() or self.connect()
             try:

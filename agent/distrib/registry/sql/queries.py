@@ -103,7 +103,11 @@ def touch(link: type[Link]) -> sa.Update:
     return (
         sa.update(messages)
         .where(_AT_KEY, _row.owner == _text("holder"), alive)
-        .values(touched_at=link.now, expires_at=link.now + _number("ttl"))
+        .values(
+            touched_at=link.now,
+            expires_at=link.now + _number("ttl"),
+            body=sa.func.coalesce(_text("new_body"), _row.body),
+        )
     )
 
 

@@ -55,11 +55,15 @@ class SqlStore(Store):
         self._write(wake or Wake([topic for it in drafts for topic in it.topics]), drafts)
 
     def put_new(
-        self, new: Sequence[Draft], replacing: Sequence[Draft] = (), wake: Wake = _NO_WAKE
+        self,
+        new: Sequence[Draft],
+        replacing: Sequence[Draft] = (),
+        wake: Wake = _NO_WAKE,
+        seen: Message | None = None,
     ) -> bool:
         """Store all, or nothing if a message exists where one of the `new` would go."""
         try:
-            return self._write(wake, replacing, new)
+            return self._write(wake, replacing, new, seen)
         except DuplicateKeyError:
             return False
 
@@ -206,12 +210,14 @@ class SqlStore(Store):
         ]
         return len(self.remove(due))
 
-    def touch(self, fence: Fence, ttl: int) -> bool:
+    def touch(self, fence: Fence, ttl: int, body: bytes | None = None) -> bool:
         """Renew an owned message. One that is about to expire counts as expired, since a reader
         may see it so before this commits."""
         topic, key, owner = fence
         params: Params = {"in_topic": topic, "at_key": key, "holder": owner, "margin": ttl // 10}
-        return bool(self._one(queries.touch, durable=False, ttl=ttl, **params).changed)
+        return bool(
+            self._one(queries.touch, durable=False, ttl=ttl, new_body=body, **params).changed
+        )
 
     def claim(
         self,

@@ -1,0 +1,26 @@
+"""What is wrong on this node and stays so, for `nodes` to show."""
+
+from distrib.logs import Logger
+from distrib.text import printable
+
+_MOST_SHOWN = 20
+
+
+class Problems:
+    def __init__(self, log: Logger) -> None:
+        self._log = log
+        self._by_subject: dict[str, str] = {}
+
+    def set(self, subject: str, problem: str | None) -> None:
+        subject = printable(subject)
+        if problem is None:
+            self._by_subject.pop(subject, None)
+        elif self._by_subject.get(subject) != (problem := printable(problem)[:500]):
+            self._by_subject[subject] = problem
+            self._log.warning("problem", subject=subject, problem=problem)
+
+    def explain(self, subject: str) -> str:
+        return f"{subject}: {self._by_subject.get(subject, 'not done yet')}"
+
+    def listed(self) -> list[str]:
+        return [self.explain(subject) for subject in self._by_subject][:_MOST_SHOWN]
