@@ -1,0 +1,156 @@
+"""Real web servers around the files of config/examples, with only their paths and ports changed."""
+
+import socket
+from contextlib import ExitStack
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+
+from support.ports import HOST, Port
+from support.servers import Server, find_program
+
+EXAMPLES = Path(__file__).parents[2] / "config/examples"
+
+
+class WebServer(Server):
+    """Set `argv` before starting it."""
+
+    def _command(self):
+        return self.argv
+
+    def _ping(self):
+        socket.create_connection((HOST, self.port)).close()
+
+
+class Varnish(WebServer):
+    def _ping(self):
+        # It listens before it has compiled the VCL, and the answer waits for that.
+        request(self.port, "/")
+
+
+def request(port, path, method="GET"):
+    connection = HTTPConnection(HOST, port, timeout=60)
+    try:
+        connection.request(method, path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    finally:
+        connection.close()
+
+
+class Site:
+    """One node, whose origin server and PHP-FPM both serve the files in `root`."""
+
+    request = staticmethod(request)
+
+    def __init__(self, cluster, cleanup):
+        self._cluster = cluster
+        self._cleanup = cleanup
+        self._nginx_program = Path(find_program("nginx", "nginx-light"))
+        self._nginx, self._fpm, self._varnish = WebServer(), WebServer(), Varnish()
+        for server in (self._nginx, self._fpm, self._varnish):
+            cleanup.callback(server.close)
+        self.folder = self._nginx.folder
+        self.root = self.folder / "public"
+        self.root.mkdir()
+        self.port, self.control_port = self._free_port(), self._free_port()
+        self._places = {
+            "listen 80;": f"listen {HOST}:{self.port};",
+            "8000": self._nginx.port,
+            "8091": self.control_port,
+            "6091": self.control_port,
+            "unix:/run/php/php-fpm.sock": f"{HOST}:{self._fpm.port}",
+            "/var/cache/nginx": self.folder,
+            "/usr/local/share/distrib": self.folder,
+            "/srv/shop/public": self.root,
+            "fastcgi_params": "/etc/nginx/fastcgi_params",
+        }
+
+    def _free_port(self):
+        port = Port()
+        self._cleanup.callback(port.release)
+        return port.number
+
+    def install(self, example, folder=None):
+        # In two passes, since a new port or path may hold the digits of an old port.
+        text = (EXAMPLES / example).read_text()
+        for number, old in enumerate(self._places):
+            text = text.replace(old, f"\0{number}\0")
+        for number, new in enumerate(self._places.values()):
+            text = text.replace(f"\0{number}\0", str(new))
+        path = (folder or self.folder) / example
+        path.write_text(text)
+        return path
+
+    def start_nginx(self, example=None, http=""):
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        config = self.folder / "main.conf"
+        config.write_text(f"""
+            daemon off; pid nginx.pid; events {{}}
+            http {{
+                access_log off; {http}
+                {" ".join(f"{kind}_temp_path {kind}-temp;" for kind in kinds)}
+                server {{ listen {HOST}:{self._nginx.port}; root {self.root}; open_file_cache off; }}
+                {f"include {self.install(example)};" if example else ""}
+            }}""")
+        self._nginx.argv = [self._nginx_program, "-p", self.folder, "-c", config, "-e", "stderr"]
+        self._nginx.start()
+
+    def uncached_php(self):
+        """An nginx server that passes every request to FPM."""
+        return f"""server {{
+            listen {HOST}:{self.port};
+            location / {{
+                include /etc/nginx/fastcgi_params;
+                fastcgi_param SCRIPT_FILENAME {self.root}$uri;
+                fastcgi_pass {HOST}:{self._fpm.port};
+            }}
+        }}"""
+
+    def start_fpm(self, *settings):
+        versions = sorted(Path("/usr/sbin").glob("php-fpm*"))
+        program = find_program(versions[-1].name if versions else "php-fpm", "php-fpm")
+        config = self._fpm.folder / "fpm.conf"
+        config.write_text(
+            f"error_log = {self._fpm.folder}/fpm.log\n[www]\nlisten = {HOST}:{self._fpm.port}\n"
+            "pm = static\npm.max_children = 2\n"
+        )
+        defines = [word for setting in settings for word in ("-d", setting)]
+        self._fpm.argv = [program, "--nodaemonize", "--fpm-config", config, *defines]
+        self._fpm.start()
+
+    def start_varnish(self):
+        varnish = self._varnish
+        self.port = varnish.port
+        varnish.argv = [
+            *(find_program("varnishd", "varnish"), "-F", "-j", "none", "-T", "none"),
+            *("-n", varnish.folder / "work", "-s", "malloc,8m", "-p", "default_ttl=3600"),
+            *("-a", f"{HOST}:{self.port}", "-a", f"distrib={HOST}:{self.control_port}"),
+            *("-f", self.install("varnish.vcl")),
+        ]
+        varnish.start()
+
+    def start_agent(self, example):
+        """Returns after the clear that it runs on joining, which a test must not take for its own."""
+        node = self._cluster.node(handlers={"clearCache": None}, start=False)
+        (node.folder / "conf.d").mkdir()
+        self.install(example, node.folder / "conf.d")
+        node.start()
+        ready = self._cluster.cli("ready", "--wait", "40", "--config", node.config)
+        assert ready.returncode == 0, ready.stdout + ready.stderr
+
+    def page(self, name):
+        status, body = request(self.port, f"/{name}")
+        assert status == 200, body
+        return body
+
+    def clear(self):
+        done = self._cluster.cli("broadcast", "clearCache")
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def site(sqlite_cluster):
+    with ExitStack() as cleanup:
+        yield Site(sqlite_cluster, cleanup)

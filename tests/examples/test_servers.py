@@ -1,0 +1,88 @@
+"""Each example turns a stale page fresh, through a real agent and the real server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from support.waiting import wait_for
+
+NEVER_RECOMPILE = ("opcache.validate_timestamps=0", "opcache.file_update_protection=0")
+
+
+def make_stale(site, *names):
+    for name in names:
+        (site.root / name).write_text("old")
+        assert site.page(name) == "old"
+        (site.root / name).write_text("new")
+        assert site.page(name) == "old"
+
+
+def test_nginx_serves_fresh_pages_and_caches_them_again(site):
+    site.start_fpm("opcache.enable=0")
+    site.start_nginx("nginx.conf", http="open_file_cache max=100;")  # the example must undo it
+    site.start_agent("nginx.toml")
+    pages = ("page.html", "page.php")
+    make_stale(site, *pages)
+
+    site.clear()
+
+    for name in pages:
+        assert site.page(name) == "new"
+        (site.root / name).write_text("newer")
+        assert site.page(name) == "new"
+
+
+def test_varnish_takes_a_ban_from_the_agent_and_not_from_visitors(site):
+    site.start_nginx()
+    site.start_varnish()
+    site.start_agent("varnish.toml")
+    make_stale(site, "page.html")
+    assert site.request(site.port, "/", "BAN")[0] == 403
+    assert site.page("page.html") == "old"
+
+    site.clear()
+
+    assert site.page("page.html") == "new"
+
+
+def serve_php(site, *settings):
+    site.install("opcache-reset.php")
+    site.start_fpm(*settings)
+    site.start_nginx("opcache.conf", http=site.uncached_php())
+
+
+def test_opcache_compiles_a_changed_script_again(site):
+    serve_php(site, *NEVER_RECOMPILE)
+    site.start_agent("opcache.toml")
+    make_stale(site, "page.php")
+    assert site.request(site.control_port, "/opcache-reset")[0] == 403
+    assert site.page("page.php") == "old"
+
+    site.clear()
+
+    assert site.page("page.php") == "new"
+
+
+def test_opcache_resets_succeed_while_a_long_request_holds_the_cache(site):
+    serve_php(site, *NEVER_RECOMPILE)
+    make_stale(site, "page.php")
+    gate = site.folder / "gate"
+    (site.root / "slow.php").write_text(
+        f"<?php touch('{gate}'); while (file_exists('{gate}')) usleep(10000);"
+    )
+    with ThreadPoolExecutor() as pool:
+        pool.submit(site.page, "slow.php")
+        try:
+            wait_for(gate.exists)
+            for _ in range(2):
+                assert site.request(site.control_port, "/opcache-reset", "POST")[0] == 204
+                assert site.page("page.php") == "new"
+        finally:
+            gate.unlink(missing_ok=True)
+
+
+def test_an_opcache_reset_that_php_refuses_is_an_error(site):
+    serve_php(site, "opcache.restrict_api=/nowhere")
+
+    status, body = site.request(site.control_port, "/opcache-reset", "POST")
+
+    assert status == 500
+    assert "restrict_api" in body
