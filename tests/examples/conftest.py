@@ -1,6 +1,7 @@
 """Real web servers around the files of config/examples, with only their paths and ports changed."""
 
 import socket
+import subprocess
 from contextlib import ExitStack
 from http.client import HTTPConnection
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from support.ports import HOST, Port
-from support.servers import Server, find_program
+from support.servers import Server, find_program, unavailable
 
 EXAMPLES = Path(__file__).parents[2] / "config/examples"
+SYSTEM_PYTHON = "/usr/bin/python3"
 
 
 class WebServer(Server):
@@ -63,7 +65,8 @@ class Site:
             "unix:/run/php/php-fpm.sock": f"{HOST}:{self._fpm.port}",
             "/var/cache/nginx": self.folder,
             "/usr/local/share/distrib": self.folder,
-            "/srv/shop/public": self.root,
+            "/srv/shop/.venv/bin/python": SYSTEM_PYTHON,
+            "/srv/shop": self.folder,
             "fastcgi_params": "/etc/nginx/fastcgi_params",
         }
 
@@ -91,7 +94,9 @@ class Site:
             http {{
                 access_log off; {http}
                 {" ".join(f"{kind}_temp_path {kind}-temp;" for kind in kinds)}
-                server {{ listen {HOST}:{self._nginx.port}; root {self.root}; open_file_cache off; }}
+                server {{
+                    listen {HOST}:{self._nginx.port}; root {self.root}; open_file_cache off;
+                }}
                 {f"include {self.install(example)};" if example else ""}
             }}""")
         self._nginx.argv = [self._nginx_program, "-p", self.folder, "-c", config, "-e", "stderr"]
@@ -132,7 +137,7 @@ class Site:
         varnish.start()
 
     def start_agent(self, example):
-        """Returns after the clear that it runs on joining, which a test must not take for its own."""
+        """Returns after the clear on joining, which a test must not take for its own."""
         node = self._cluster.node(handlers={"clearCache": None}, start=False)
         (node.folder / "conf.d").mkdir()
         self.install(example, node.folder / "conf.d")
@@ -154,3 +159,16 @@ class Site:
 def site(sqlite_cluster):
     with ExitStack() as cleanup:
         yield Site(sqlite_cluster, cleanup)
+
+
+@pytest.fixture
+def system_python():
+    """Gives the interpreter that Debian's python3-NAME packages are for, if it has that one."""
+
+    def having(name):
+        program = find_program(SYSTEM_PYTHON, "python3")
+        if subprocess.run([program, "-c", f"import {name}"], capture_output=True).returncode:
+            unavailable(f"{name} is not installed (Debian: apt install python3-{name})")
+        return program
+
+    return having

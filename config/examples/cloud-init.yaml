@@ -1,0 +1,40 @@
+#cloud-config
+# User data for an image that holds the .deb and its drop-ins: see docs/autoscaling.md.
+#
+# These files are written before distrib.service starts, so nothing has to start it. Do not move
+# them to runcmd or set `defer`: both come after nginx has started.
+
+write_files:
+  # Any process on the node can read user data. To keep the password out of it, drop this entry
+  # and write the file from your secret store, in a unit with Before=distrib.service.
+  - path: /etc/credstore/distrib.url
+    permissions: "0600"
+    content: |
+      postgresql://distrib:PASSWORD@db.example/shop?sslmode=require
+
+  - path: /etc/distrib/signing.pub
+    permissions: "0644"
+    content: |
+      THE LINE IN YOUR signing.pub
+
+  - path: /etc/distrib/distrib.toml
+    permissions: "0644"
+    content: |
+      [register]
+      url_file = "/etc/credstore/distrib.url"
+
+      # No id: it is the cloud's instance id. The labels cloud, region and zone are added too.
+      [instance]
+      labels = { role = "web" }
+
+      [security]
+      trusted_keys = ["signing.pub"]
+
+      [handlers.clearCache]
+      clear = ["/var/cache/nginx/proxy", "/var/cache/nginx/fastcgi"]
+
+      # Your script. It runs as the user distrib, and needs ReadWritePaths= for what it writes.
+      [handlers.deploy]
+      run = ["/usr/local/bin/deploy", "{version}"]
+      args.version = { pattern = "v[0-9.]+" }
+      repeatable = true  # so that a new node tries again after a failure
