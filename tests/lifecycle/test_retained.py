@@ -1,0 +1,83 @@
+from lifecycle.nodes import (
+    DEPLOY,
+    QUICK,
+    VERSION,
+    catch_up,
+    deploy,
+    problems,
+    reload,
+    statuses,
+    succeed,
+    waiting_for,
+)
+from support.cluster import gated
+from support.waiting import wait_for
+
+
+def test_a_new_node_runs_only_the_newest_that_matches_it(sqlite_cluster):
+    cluster = sqlite_cluster
+    first = cluster.node(handlers=DEPLOY, instance={"labels": {"role": "web", "zone": "a"}})
+    assert cluster.cli("broadcast", "deploy", "version=v1", "--retain").returncode == 0
+    succeed(deploy(cluster, "v2"))
+    succeed(deploy(cluster, "v3", where={"role": "web"}))
+    succeed(deploy(cluster, "v4", where={"zone": "a"}))
+    web = cluster.node("web-2", DEPLOY, instance={"labels": {"role": "web"}})
+    other = cluster.node("db-1", DEPLOY)
+    assert catch_up(web).lines() == ["v3"]
+    assert catch_up(other).lines() == ["v2"]
+    assert first.lines() == ["v1", "v2", "v3", "v4"]
+
+
+def test_a_node_never_goes_back_to_one_older_than_a_command_that_it_ran(sqlite_cluster):
+    cluster = sqlite_cluster
+    cluster.node(handlers=DEPLOY, instance={"labels": {"role": "web"}})
+    succeed(deploy(cluster, "v1", where={"role": "web"}))
+    node = cluster.node("web-2", DEPLOY)
+    succeed(cluster.fleet.broadcast("deploy", {"version": "v2"}))
+    node.stop()
+    node.configure(instance={"labels": {"role": "web"}})
+    assert catch_up(node.start()).lines() == ["v2"]
+
+
+def test_a_newer_one_cancels_the_targets_that_have_not_started(sqlite_cluster):
+    cluster = sqlite_cluster
+    present, away = cluster.nodes(2, DEPLOY)
+    away.stop()
+    succeed(old := deploy(cluster, "v1"))
+    succeed(new := deploy(cluster, "v2"))
+    assert statuses(old) == {"web-1": "ok", "web-2": "cancelled"}
+    assert catch_up(away.start()).lines() == ["v2"]
+    wait_for(lambda: statuses(new) == {"web-1": "ok", "web-2": "ok"})
+    assert present.lines() == ["v1", "v2"]
+
+
+def test_a_node_is_not_ready_while_it_runs_one_or_after_that_has_failed(sqlite_cluster):
+    cluster = sqlite_cluster
+    cluster.node(handlers=DEPLOY)
+    succeed(deploy(cluster, "v1"))
+    steps = [gated(), {"run": ["test", "{version}", "=", "v2"]}]
+    node = cluster.node("web-2", {"deploy": {"steps": steps, "args": VERSION}}, instance=QUICK)
+    node.wait_at_gate()
+    assert "retained deploy: not done yet" in waiting_for(node)
+    node.open_gate()
+    (problem,) = wait_for(lambda: problems(node))
+    assert problem.startswith("retained deploy: ")
+    assert waiting_for(node)
+    succeed(deploy(cluster, "v2"))
+    assert len(catch_up(node).lines("gate")) == 2
+    wait_for(lambda: not problems(node))
+
+
+def test_one_that_a_node_does_not_trust_runs_once_it_has_the_key(sqlite_cluster):
+    cluster = sqlite_cluster
+    cluster.node(handlers=DEPLOY)
+    succeed(deploy(cluster, "v1"))
+    node = cluster.node("web-2", DEPLOY, instance=QUICK, security={"trusted_keys": []})
+    (problem,) = wait_for(lambda: problems(node))
+    assert "is rejected" in problem
+    assert problem in waiting_for(node)
+    assert node.lines() == []
+    node.configure(security={"trusted_keys": [cluster.public_key]})
+    reload(node)
+    assert catch_up(node).lines() == ["v1"]
+    wait_for(lambda: not problems(node))
