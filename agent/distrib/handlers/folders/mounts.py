@@ -59,7 +59,8 @@ def private_view(path: str, mounts: list[Mount]) -> str | None:
     if "/systemd-private-" in mount.root:
         cause = f"the agent has a private {mount.point}"
         fix = "set PrivateTmp=no (and DynamicUser=no)"
-    elif "/systemd/inaccessible/" in mount.root:
+    # From /run/systemd on a machine, and from /run/host in a container.
+    elif mount.root.endswith(("/inaccessible/dir", "/inaccessible/reg")):
         cause = f"{mount.point} is hidden from the agent"
         fix = "set ProtectHome=no, or take it out of InaccessiblePaths="
     elif mount.root.endswith("//deleted"):
