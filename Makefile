@@ -7,12 +7,13 @@ WORKERS ?= 4
 # Passed to pytest or to the benchmark, as in: make test ARGS="-k sqlite"
 ARGS ?=
 
+DEB := dist/distrib-agent.deb
 PINS := packaging/constraints.txt
 # Through the environment, the pins reach the build backend too.
 INSTALL := PIP_CONSTRAINT=$(PINS) PIP_BUILD_CONSTRAINT=$(PINS)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint format bench
+.PHONY: help demo test test-systemd lint format bench deb
 .NOTPARALLEL:
 
 help:
@@ -21,12 +22,25 @@ help:
 	@echo "make lint     ruff, mypy and import-linter"
 	@echo "make format   let ruff fix what it can"
 	@echo "make bench    time broadcasts beside the peers"
+	@echo "make deb      build $(DEB)"
+	@echo "make test-systemd   as root: test that package in a container that runs systemd"
 
 demo: $(VENV)/.base
 	$(VENV)/bin/distrib demo
 
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest -n $(WORKERS) --dist worksteal $(ARGS)
+	$(VENV)/bin/pytest -n $(WORKERS) --dist worksteal --ignore=tests/systemd $(ARGS)
+
+# The image and the package are built side by side, and both are waited for.
+test-systemd: $(VENV)/.dev
+	@[ "$$(id -u)" = 0 ] || { echo "booting a container takes root" >&2; exit 2; }
+	image=$$(mktemp -d) && trap 'rm -rf --one-file-system "$$image"' EXIT && { \
+	    tests/systemd/make-image "$$image" & \
+	    $(MAKE) deb; built=$$?; wait $$! && [ $$built = 0 ]; \
+	} && TEST_IMAGE="$$image" TEST_DEB=$(DEB) $(VENV)/bin/pytest tests/systemd $(ARGS)
+
+deb:
+	$(INSTALL) /usr/bin/python3 packaging/build_deb.py $(DEB)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check

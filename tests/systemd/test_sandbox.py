@@ -1,0 +1,145 @@
+"""The unit's hardening, and the drop-ins that open it."""
+
+import re
+
+import pytest
+
+from support.waiting import wait_for
+
+from .machine import AGENT_DROP_INS, NGINX_DROP_INS
+
+RULES = "/etc/polkit-1/rules.d"
+HANDLERS = "/etc/distrib/conf.d"
+FETCH = '[handlers.fetch]\nhttp = { method = "GET", url = "http://127.0.0.1:8080/" }\n'
+
+
+def clearing(name, folder):
+    return f'[handlers.{name}]\nclear = ["{folder}"]\nmissing_ok = true\n'
+
+
+def serve(machine, text):
+    site = f'server {{ listen 127.0.0.1:8080; return 200 "{text}"; }}'
+    machine.write("/etc/nginx/conf.d/test.conf", site)
+
+
+def test_systemd_finds_no_fault_in_the_units(machine):
+    machine.link("www-data-cache.conf", AGENT_DROP_INS)
+    machine.link("nginx-after-ready.conf", NGINX_DROP_INS)
+
+    done = machine.run(
+        "systemd-analyze verify --man=no /lib/systemd/system/distrib*.service nginx.service"
+    )
+
+    assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.parametrize("drop_in", [None, "www-data-cache.conf"])
+def test_systemd_rates_the_sandbox_well(machine, drop_in):
+    if drop_in:
+        machine.link(drop_in, AGENT_DROP_INS)
+
+    report = machine.run("systemctl daemon-reload; systemd-analyze security distrib").stdout
+
+    assert float(re.search(r"exposure level for distrib.service: ([\d.]+)", report)[1]) <= 2.5
+
+
+def test_a_drop_in_lets_it_clear_a_cache_that_only_www_data_can_enter(machine):
+    cache = "/var/cache/nginx/pages"
+    machine.run(f"""
+        install -d -o www-data -g www-data -m 700 {cache} {cache}/a
+        install -o www-data -g www-data -m 600 /dev/null {cache}/a/page
+    """)
+    machine.start(clearing("clear", cache) + '[handlers.deface]\nrun = ["touch", "/var/www/x"]')
+    assert machine.broadcast("clear")["status"] == "failed"
+    assert machine.path(f"{cache}/a/page").exists()
+
+    machine.link("www-data-cache.conf", AGENT_DROP_INS)
+    machine.run("systemctl daemon-reload; systemctl restart distrib; distrib ready --wait 30s")
+
+    assert machine.broadcast("clear")["status"] == "ok"
+    assert not machine.path(f"{cache}/a").exists()
+    wait_for(lambda: not any(machine.path(cache).iterdir()), what="the trash to go")
+    assert machine.run(f"stat -c '%U %a' {cache}").stdout == "www-data 700\n"
+    assert "Read-only file system" in machine.broadcast("deface")["output"]
+
+
+def clear_each(machine, folders):
+    """For each folder: how a clear ended, and whether the page in it is still there."""
+    for folder in folders:
+        machine.run(f"mkdir -p {folder}; chown distrib {folder}; touch {folder}/page")
+    machine.start("".join(clearing(f"c{n}", folder) for n, folder in enumerate(folders)))
+    return {
+        folder: (machine.broadcast(f"c{n}"), "page" in machine.run(f"ls {folder}").stdout)
+        for n, folder in enumerate(folders)
+    }
+
+
+def test_the_unit_shows_the_real_folders_or_fails(machine):
+    writable = ["/tmp/pages", "/var/tmp/pages", "/dev/shm/pages"]
+
+    ends = clear_each(machine, [*writable, "/home/shop/pages", "/srv/pages"])
+
+    for folder, (result, stale) in ends.items():
+        expected = ("ok", False) if folder in writable else ("failed", True)
+        assert (result["status"], stale) == expected, result
+
+
+def test_clear_refuses_the_private_views_of_a_stricter_unit(machine):
+    machine.link("www-data-cache.conf", AGENT_DROP_INS)  # so that no permission stops it first
+    machine.write(
+        f"{AGENT_DROP_INS}/test.conf",
+        "[Service]\nPrivateTmp=yes\nProtectHome=yes\nTemporaryFileSystem=/srv",
+    )
+    causes = {"/tmp/pages": "PrivateTmp", "/home/shop/pages": "ProtectHome", "/srv/pages": "tmpfs"}
+
+    for folder, (result, stale) in clear_each(machine, causes).items():
+        assert (result["status"], stale) == ("failed", True), result
+        assert causes[folder] in result["error"]
+
+
+def test_a_rule_lets_it_reload_nginx_and_not_stop_it(machine):
+    serve(machine, "old")
+    machine.link("reload-nginx.toml", HANDLERS)
+    machine.run("systemctl start nginx")
+    machine.start(FETCH + '[handlers.stop]\nrun = ["systemctl", "stop", "nginx"]')
+    serve(machine, "new")
+    assert machine.broadcast("reloadNginx")["status"] == "failed"
+    assert "old" in machine.broadcast("fetch")["output"]
+
+    machine.link("reload-nginx.rules", RULES)
+    machine.run("systemctl restart polkit")
+
+    assert machine.broadcast("reloadNginx")["status"] == "ok"
+    wait_for(lambda: "new" in machine.broadcast("fetch")["output"])
+    assert machine.broadcast("stop")["status"] == "failed"
+
+
+def test_nginx_is_held_back_until_the_node_is_ready(machine):
+    machine.link("nginx-after-ready.conf", NGINX_DROP_INS)
+    machine.link("reload-nginx.toml", HANDLERS)
+    machine.configure("""
+        [handlers.warm]
+        run = ["sh", "-c", "until [ -e /run/warm ]; do sleep 0.1; done"]
+        on_join = true
+        repeatable = true
+        lane = "warm"
+    """)
+
+    machine.run("systemctl daemon-reload; systemctl start --no-block nginx")
+    machine.wait_for_status("running warm")
+    wait_for(
+        lambda: (
+            "distrib ready" in machine.run("systemctl status -l nginx | grep -v ExecStart").stdout
+        )
+    )
+    # A reload does not wait for nginx, which may be waiting for it.
+    assert machine.broadcast("reloadNginx")["status"] == "ok"
+    assert machine.show("ActiveState", "nginx") == "activating"
+
+    # Cut one wait short: another must follow.
+    machine.run("systemctl kill --kill-whom=control --signal=KILL nginx")
+    wait_for(lambda: machine.show("NRestarts", "nginx") != "0")
+    assert machine.show("ActiveState", "nginx") == "activating"
+
+    machine.run("touch /run/warm")
+    wait_for(lambda: machine.show("ActiveState", "nginx") == "active", timeout=60)
