@@ -56,7 +56,8 @@ def test_after_churn_no_node_is_stale_and_all_run_the_last_version(cluster, url)
         site.boot(running[-1])
 
     def leave():
-        assert (node := chance.choice(running)).stop() == 0
+        node = chance.choice(running)
+        assert node.stop() == 0
         site.boot(node)
 
     def crash():

@@ -1,4 +1,6 @@
-from lifecycle.nodes import QUICK, catch_up, problems, statuses, waiting_for
+import signal
+
+from lifecycle.nodes import QUICK, catch_up, problems, reload, statuses, waiting_for
 from support.cluster import gated
 from support.waiting import wait_for
 
@@ -76,3 +78,21 @@ def test_an_agent_waits_for_a_database_that_is_down_at_its_start(postgres_cluste
     proxy.refuse(False)
     assert catch_up(node).cached() == []
     assert cluster.fleet.broadcast("ping").wait().ok
+
+
+def test_a_reload_during_on_join_does_not_repeat_it(sqlite_cluster):
+    node = sqlite_cluster.node(handlers={"enrol": gated(on_join=True)})
+    node.wait_at_gate()
+    reload(node)
+    node.open_gate()
+    assert len(catch_up(node).lines("gate")) == 1
+
+
+def test_an_on_join_that_succeeds_during_the_drain_is_not_repeated(sqlite_cluster):
+    node = sqlite_cluster.node(handlers={"enrol": gated(on_join=True)})
+    node.wait_at_gate()
+    node.signal(signal.SIGTERM)
+    wait_for(lambda: node.events("stopping"))
+    node.open_gate()
+    assert node.process.wait(30) == 0
+    assert len(catch_up(node.start()).lines("gate")) == 1

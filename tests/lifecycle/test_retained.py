@@ -1,3 +1,5 @@
+import shutil
+
 from lifecycle.nodes import (
     DEPLOY,
     QUICK,
@@ -81,3 +83,15 @@ def test_one_that_a_node_does_not_trust_runs_once_it_has_the_key(sqlite_cluster)
     reload(node)
     assert catch_up(node).lines() == ["v1"]
     wait_for(lambda: not problems(node))
+
+
+def test_a_state_folder_wiped_before_the_first_heartbeat_repeats_none(sqlite_cluster):
+    node = sqlite_cluster.node(handlers=DEPLOY, instance={"heartbeat": 60})
+    succeed(deploy(sqlite_cluster, "v1"))
+    reload(node)
+    node.stop()
+    catch_up(node.start())
+    for _ in range(2):
+        node.kill()
+        shutil.rmtree(node.state_dir)
+        assert catch_up(node.start()).lines() == ["v1"]

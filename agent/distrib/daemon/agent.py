@@ -107,7 +107,7 @@ class Agent:
 
     def _start_over(self) -> None:
         self._inbox.drop_waiting()
-        self._joining.start_over()
+        self._joining.retry_now()
         self._retaining.start_over()
 
     @property
@@ -141,8 +141,8 @@ class Agent:
         self._lanes.claim_slow_ones()
         if self._outbox.waiting:
             self._store_results()
+        self._joining.advance(may_start=working)
         if working:
-            self._joining.advance()
             self._retaining.advance()
             if self._sweep_due:
                 leads = self._housekeeper.lead(MISSED_HEARTBEATS * self._config.instance.heartbeat)
@@ -153,6 +153,7 @@ class Agent:
     def _beat(self) -> None:
         me, connection = self._me, self._connection
         if me.beat():
+            self._joining.start_over()
             self._start_over()
         if connection.listen([me.inbox, topics.COMMANDS]):
             self._arm_poll()

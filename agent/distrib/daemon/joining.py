@@ -19,6 +19,11 @@ class Joining:
         """A run that began before the node joined again does not count."""
         self.retries.clear()
 
+    def retry_now(self) -> None:
+        """A new config may have mended what failed. A run that is under way still counts."""
+        for retries in self.retries.values():
+            retries.retry_at = 0
+
     def make_up_for(self, delivery: Delivery) -> None:
         """Before its result is stored: after that, nothing would tell that it was missed."""
         handler = self._membership.policy.handlers.get(delivery.name)
@@ -30,7 +35,7 @@ class Joining:
             self._journal.owe([handler.name])
             self.retries.pop(handler.name, None)
 
-    def advance(self) -> None:
+    def advance(self, may_start: bool) -> None:
         me = self._membership
         for name in list(self._journal.memory.owed):
             handler, retries = me.policy.handlers.get(name), self.retries[name]
@@ -42,7 +47,7 @@ class Joining:
                 me.problems.set(f"on_join {name}", None)
             elif result:
                 me.problems.set(f"on_join {name}", result.error or result.status)
-            elif retries.may_start:
+            elif may_start and retries.may_start:
                 retries.delivery = self._local.start(handler, handler.bind({}), "on_join")
 
     def waiting_for(self) -> list[str]:

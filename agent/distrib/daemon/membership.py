@@ -93,6 +93,8 @@ class Membership:
             self.id = self._own_id
         if found is None:
             return False
+        # Until the retained commands have been read, the new registration must keep their marks.
+        self.retained = sorted(found.registration.applied)
         if found.registration.boot == self._boot and not memory.incarnation:
             for handler, (attempted, succeeded) in found.registration.applied.items():
                 self._journal.note_applied(handler, attempted, succeeded)
