@@ -32,6 +32,8 @@ class Membership:
         #: The handlers that have a retained command for this node.
         self.retained: list[str] = []
         self.has_registered = False
+        #: Until the register has confirmed it: a join whose answer is lost is made again.
+        self._is_joining = False
         self._body = b""
 
     @property
@@ -65,15 +67,17 @@ class Membership:
 
     def beat(self) -> bool:
         """Returns whether the node has joined anew, and so may have missed commands."""
-        if self.has_registered and self.renew():
+        if self.has_registered and not self._is_joining and self.renew():
             return False
         found = read_instance(self._store, self.id)
         if self.has_registered:
             self._yield_id(found)
-        elif self._resume(found):
+        elif not self._is_joining and self._resume(found):
             self.has_registered = True
             return False
+        self._is_joining = True
         self._join()
+        self._is_joining = False
         return True
 
     def _yield_id(self, found: Instance | None) -> None:
