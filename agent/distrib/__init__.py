@@ -14,7 +14,7 @@ from distrib.errors import (
 
 if TYPE_CHECKING:
     from distrib.fleet.api import Fleet
-    from distrib.fleet.instances import Node
+    from distrib.fleet.nodes import Node
     from distrib.fleet.reports import Report
     from distrib.fleet.results import Result
     from distrib.fleet.watching import Broadcast
@@ -38,7 +38,7 @@ __all__ = [
 _HOMES = {
     "Broadcast": "fleet.watching",
     "Fleet": "fleet.api",
-    "Node": "fleet.instances",
+    "Node": "fleet.nodes",
     "Report": "fleet.reports",
     "Result": "fleet.results",
 }

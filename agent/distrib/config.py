@@ -38,6 +38,9 @@ class RegisterSettings(Struct):
 class InstanceSettings(Struct):
     id: Text | None = None
     labels: dict[str, Text] = {}
+    bindings: list[Text] = []
+    queues: list[Text] = []
+    concurrency: int = 1
     state_dir: Path | None = None
     cloud_data: Path = CLOUD_DATA
     heartbeat: Duration = 5
@@ -50,6 +53,13 @@ class InstanceSettings(Struct):
             limits.check_id("id", self.id)
         if len(self.labels) > limits.LABELS:
             raise ValueError(f"{len(self.labels)} labels are over the limit of {limits.LABELS}")
+        if max(len(self.bindings), len(self.queues)) > limits.LABELS:
+            raise ValueError(f"a node has at most {limits.LABELS} bindings, and as many queues")
+        for binding in self.bindings:
+            limits.check_name("binding", binding, limits.KEY_BYTES)
+        self.queues = [limits.check_id("queue name", name) for name in dict.fromkeys(self.queues)]
+        if not 1 <= self.concurrency <= limits.CONCURRENCY:
+            raise ValueError(f"concurrency must be from 1 to {limits.CONCURRENCY}")
         if min(self.heartbeat, self.poll) < 0.01:
             raise ValueError("heartbeat and poll must be at least 10ms")
         if self.ttl < 2 * self.heartbeat:
@@ -66,6 +76,7 @@ class Sections(Struct):
     instance: InstanceSettings = field(default_factory=InstanceSettings)
     security: SecuritySettings = field(default_factory=SecuritySettings)
     handlers: dict[str, Table] = {}
+    schedule: list[Table] = []
 
 
 _HOMES = {
@@ -94,6 +105,8 @@ class Config:
         self.instance = sections.instance
         self.security = sections.security
         self.handlers = sections.handlers
+        self.schedule = sections.schedule
+        self.digest = table.digest(ignoring=("instance", "id"))
 
     @property
     def url(self) -> str:

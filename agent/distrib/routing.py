@@ -23,3 +23,22 @@ class Condition(NamedTuple):
 
 def headers_match(conditions: Iterable[Condition], headers: Mapping[str, Any], any_: bool) -> bool:
     return (any if any_ else all)(condition.holds(headers) for condition in conditions)
+
+
+def topic_matches(pattern: str, routing_key: str) -> bool:
+    """Words are parted by dots. In the pattern `*` is one word, and `#` is none or more."""
+    words = _words(routing_key)
+    # How many of the words the pattern so far can have taken.
+    taken = {0}
+    for part in _words(pattern):
+        if part == "#":
+            taken = set(range(min(taken), len(words) + 1))
+        else:
+            taken = {n + 1 for n in taken if n < len(words) and part in ("*", words[n])}
+        if not taken:
+            return False
+    return len(words) in taken
+
+
+def _words(text: str) -> list[str]:
+    return text.split(".") if text else []

@@ -1,9 +1,12 @@
 """Turns TOML tables into typed structs, with errors that name the file, the key and the fix."""
 
+import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
@@ -74,6 +77,13 @@ class Table:
                     self.origins[(*here, str(number))] = path
             else:
                 into[key] = value
+
+    def digest(self, ignoring: tuple[str, str]) -> str:
+        """Equal for equal settings, however they are laid out. Passwords in URLs do not count."""
+        section, key = ignoring
+        kept = {name: value for name, value in self.data.get(section, {}).items() if name != key}
+        text = json.dumps(self.data | {section: kept}, sort_keys=True, default=str)
+        return sha256(re.sub('://[^"@]*@', "://", text).encode()).hexdigest()[:8]
 
     def error(self, problem: object, *keys: str) -> ConfigError:
         """An error about this table, or about the key below it."""

@@ -1,5 +1,6 @@
 """Text for people: other people's words made harmless, and small helpers for messages."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -21,3 +22,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     spellings = {word.lower(): word for word in known}
     close = get_close_matches(name[:200].lower(), spellings, n=1, cutoff=0.7)
     return f"; did you mean {spellings[close[0]]}?" if close else ""
+
+
+def natural_order(name: str) -> list[str]:
+    """A sort key that puts web-2 before web-10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]

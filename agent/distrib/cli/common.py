@@ -1,6 +1,6 @@
 """Options and output that several commands share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -42,6 +42,23 @@ config_option = click.option(
     help="The config file.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def sending_options(command: Callable[..., int]) -> Callable[..., int]:
+    for option in (
+        click.option("--key", help="Send nothing if this idempotency key has been used."),
+        click.option("--no-wait", is_flag=True, help="Store it, and exit."),
+        click.option("--wait", type=DURATION, help="Stop waiting after this long."),
+        click.option("--delay", type=DURATION, help="Do not start it before this has passed."),
+    ):
+        command = option(command)
+    return command
+
+
+def waiting_time(wait: float | None, no_wait: bool) -> float | None:
+    if no_wait and wait is not None:
+        raise UsageError("give --wait or --no-wait, not both")
+    return wait
 
 
 def config_path() -> str | None:

@@ -55,8 +55,9 @@ class _Demo:
 
         _say("Starting web-3 again. It runs what it missed.")
         self.start("web-3")
-        click.echo(f"$ distrib status {missed}\n{headline('clearCache', len(_NODES), missed)}")
-        print_report(self.fleet.find(missed).wait(30), as_json=False)
+        found = self.fleet.find(missed)
+        click.echo(f"$ distrib status {missed}\n{headline(found)}")
+        print_report(found.wait(30), as_json=False)
         self.expect(web_3=0)
         _say("Every cache is empty. To set up your own fleet: distrib init")
 

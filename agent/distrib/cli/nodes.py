@@ -1,28 +1,73 @@
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
 import click
 
 from distrib.cli.common import config_option, format_table, json_option, open_fleet, print_json
-from distrib.text import printable
+from distrib.errors import RegisterError, SetupError
+from distrib.text import natural_order, printable
+
+if TYPE_CHECKING:
+    from distrib.fleet.api import Fleet
+    from distrib.fleet.nodes import Node
+
+_NONE = "No node is registered: start `distrib agent`."
 
 
 @click.command("nodes")
 @click.option("--all", "lost_too", is_flag=True, help="Also those whose registration has expired.")
+@click.option("--watch", is_flag=True, help="Show them again whenever they change.")
 @json_option
 @config_option
-def command(lost_too: bool, as_json: bool) -> None:
+def command(lost_too: bool, watch: bool, as_json: bool) -> None:
     """List the registered nodes."""
-    nodes = open_fleet().nodes(all=lost_too)
-    if as_json:
-        print_json(nodes)
-    elif not nodes:
-        click.echo("No node is registered: start `distrib agent`.", err=True)
-    else:
-        rows = [
-            [it.id, it.state, ",".join(f"{key}={value}" for key, value in it.labels.items())]
-            for it in nodes
-        ]
-        click.echo(format_table(["ID", "STATE", "LABELS"], rows))
-        for node in nodes:
-            if node.clone_of:
-                click.echo(printable(f"{node.id}: another machine has its id, {node.clone_of}"))
-            for problem in node.problems:
-                click.echo(printable(f"{node.id}: {problem}"))
+    fleet = open_fleet()
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(fleet, lost_too, as_json)
+        return
+    nodes = fleet.nodes(all=lost_too)
+    print_json(nodes) if as_json else click.echo(_table(nodes), err=not nodes)
+
+
+def _watch(fleet: "Fleet", lost_too: bool, as_json: bool) -> None:
+    shown = None
+    while True:
+        try:
+            nodes = fleet.nodes(all=lost_too)
+            text = _table(nodes)
+        except SetupError:
+            raise
+        except RegisterError as error:
+            nodes, text = None, printable(f"distrib: {error}")
+        if text != shown:
+            shown = text
+            if sys.stdout.isatty() and not as_json:
+                click.clear()
+            if as_json and nodes is not None:
+                print_json(nodes)
+            else:
+                click.echo(f"{text}\n", err=nodes is None)
+        time.sleep(1)
+
+
+def _table(nodes: "list[Node]") -> str:
+    if not nodes:
+        return _NONE
+    nodes = sorted(nodes, key=lambda it: natural_order(it.id))
+    headings = ["ID", "STATE", "HOST", "VERSION", "CONFIG", "RUNNING", "BACKLOG", "LABELS"]
+    lines = [format_table(headings, [_row(node) for node in nodes])]
+    for node in nodes:
+        if node.clone_of:
+            lines.append(printable(f"{node.id}: another machine has its id, {node.clone_of}"))
+        lines += [printable(f"{node.id}: {problem}") for problem in node.problems]
+    return "\n".join(lines)
+
+
+def _row(node: "Node") -> list[str]:
+    running = ",".join(dict.fromkeys(it.command for it in node.running)) or "-"
+    labels = ",".join(f"{key}={value}" for key, value in node.labels.items())
+    facts = node.id, node.state, node.host, node.version, node.config
+    return [*facts, running, str(node.backlog), labels]

@@ -1,6 +1,6 @@
 """A report as text: equal answers are grouped, and problems are never folded away."""
 
-import re
+from collections import Counter
 from datetime import datetime
 
 import click
@@ -8,14 +8,42 @@ import click
 from distrib.durations import format_duration
 from distrib.fleet.reports import Report
 from distrib.fleet.results import Result
-from distrib.text import counted, printable
+from distrib.fleet.watching import Broadcast
+from distrib.text import counted, natural_order, printable
 
 _COLOURS = {"ok": "green", "queued": "yellow", "running": "yellow", "skipped": "yellow"}
 _SHOWN_LINES = 10
 
 
-def headline(command: str, targets: int, command_id: str) -> str:
-    return f"{printable(command)} → {counted(targets, 'node')}   id {command_id}"
+def headline(broadcast: Broadcast) -> str:
+    plan, queue = broadcast.record.plan, broadcast.record.command.queue
+    targets = f"queue {queue}" if queue else counted(len(broadcast.targets), "node")
+    waves = f" in {counted(len(plan.ends), 'wave')}" if plan else ""
+    return printable(f"{broadcast.command} → {targets}{waves}   id {broadcast.id}")
+
+
+def wave_line(report: Report, number: int) -> str:
+    """Waves count from 1."""
+    assert report.rollout
+    waves = report.rollout.waves
+    results = [report.results[target] for target in waves[number - 1]]
+    statuses = Counter(result.status for result in results)
+    tally = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+    return f"  wave {number} of {len(waves)}  {_names(results, fold=True)}: {tally}"
+
+
+def rollout_line(report: Report) -> str | None:
+    """Of a rollout that is not over."""
+    rollout = report.rollout
+    if not rollout or rollout.state == "over":
+        return None
+    place = f"wave {rollout.wave} of {len(rollout.waves)}"
+    if rollout.state == "paused":
+        return f"Paused after {place}. Go on with: distrib resume {report.id}"
+    if rollout.resumes:
+        left = format_duration(max(round((rollout.resumes - report.as_of).total_seconds()), 1))
+        return f"Waiting after {place}, for {left} more."
+    return f"Rolling out {place}."
 
 
 def result_lines(report: Report, full: bool = False) -> list[str]:
@@ -23,7 +51,12 @@ def result_lines(report: Report, full: bool = False) -> list[str]:
     for result in report.results.values():
         groups.setdefault((result.status, _detail(result, report)), []).append(result)
     rows = [
-        (status, len(results), _names(results, fold=status == "ok"), _lines(detail, results, full))
+        (
+            status,
+            len(results),
+            _names(results, fold=not full and _is_routine(results[0])),
+            _lines(detail, results, full),
+        )
         for (status, detail), results in sorted(groups.items(), key=lambda it: it[0][0] != "ok")
     ]
     if report.lost:
@@ -58,6 +91,10 @@ def local_time(moment: datetime, now: datetime) -> str:
     return moment.astimezone().strftime("%H:%M" if near else "%Y-%m-%d %H:%M")
 
 
+def _is_routine(result: Result) -> bool:
+    return result.status == "ok" or (result.status == "queued" and result.node is None)
+
+
 def _detail(result: Result, report: Report) -> str:
     if not result.pending:
         return "\n".join(part for part in (result.error, result.output.rstrip()) if part)
@@ -84,10 +121,6 @@ def _lines(detail: str, results: list[Result], full: bool) -> list[str]:
         median = format_duration(durations[len(durations) // 2])
         lines[-1] = f"{lines[-1]} ({'median ' * (len(results) > 1)}{median})".lstrip()
     return lines
-
-
-def natural_order(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]
 
 
 def _names(results: list[Result], fold: bool) -> str:

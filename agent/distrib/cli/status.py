@@ -16,5 +16,5 @@ def command(command_id: str, wait: float, ignore_late: bool, as_json: bool) -> i
     from distrib.cli.watch import print_report, watch
 
     if not as_json:
-        click.echo(headline(broadcast.command, len(broadcast.targets), broadcast.id))
+        click.echo(headline(broadcast))
     return print_report(watch(broadcast, wait, ignore_late), as_json)

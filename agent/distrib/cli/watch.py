@@ -2,77 +2,105 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
 from distrib.cli.common import print_json
-from distrib.cli.report import headline, result_lines, summary
+from distrib.cli.report import headline, result_lines, rollout_line, summary, wave_line
+from distrib.fleet.reports import Report
+from distrib.fleet.watching import Broadcast
 
 if TYPE_CHECKING:
-    from distrib.fleet.reports import Report
-    from distrib.fleet.watching import Broadcast
+    from rich.live import Live
 
 
-def watch(broadcast: "Broadcast", timeout: float | None, ignore_late: bool) -> "Report":
+def watch(
+    broadcast: Broadcast, timeout: float | None, ignore_late: bool, steering: bool = False
+) -> Report:
+    """Ctrl-C ends the wait. It also pauses a rollout for whoever is `steering` it."""
+    progress = _Progress()
+    is_shown = timeout != 0 and (progress.on_terminal or broadcast.record.plan)
     try:
-        with _progress() as show:
-            return broadcast.wait(timeout, ignore_late=ignore_late, progress=show)
+        show = progress.show if is_shown else None
+        return broadcast.wait(timeout, ignore_late=ignore_late, progress=show)
     except KeyboardInterrupt:
+        if steering and broadcast.record.plan:
+            broadcast.pause()
         return broadcast.report(ignore_late)
+    finally:
+        progress.close()
 
 
 def follow(
-    broadcast: "Broadcast", timeout: float | None, no_wait: bool, ignore_late: bool, as_json: bool
+    broadcast: Broadcast, timeout: float | None, no_wait: bool, ignore_late: bool, as_json: bool
 ) -> int:
     """For a command that has just been sent. Returns the exit code."""
     began = time.monotonic()
-    click.echo(headline(broadcast.command, len(broadcast.targets), broadcast.id), err=as_json)
+    click.echo(headline(broadcast), err=as_json)
     if no_wait:
         if as_json:
             print_json(broadcast.as_sent().as_dict())
         return 0
-    report = watch(broadcast, timeout, ignore_late)
+    report = watch(broadcast, timeout, ignore_late, steering=True)
     return print_report(report, as_json, time.monotonic() - began)
 
 
-def print_report(report: "Report", as_json: bool, elapsed: float | None = None) -> int:
+def print_report(report: Report, as_json: bool, elapsed: float | None = None) -> int:
     if as_json:
         print_json(report.as_dict())
     else:
-        click.echo("\n".join([*result_lines(report, elapsed is None), summary(report, elapsed)]))
+        lines = *result_lines(report, elapsed is None), summary(report, elapsed)
+        click.echo("\n".join(filter(None, [*lines, rollout_line(report)])))
     return report.exit_code
 
 
-@contextmanager
-def _progress() -> Iterator["Callable[[Report], None] | None"]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    live = None
+class _Progress:
+    """On stderr: a line for each wave that is over, and on a terminal the answers so far."""
 
-    def show(report: "Report") -> None:
-        nonlocal live
-        if report.done:  # a quick broadcast is over before rich could be imported
-            return
+    def __init__(self) -> None:
+        self.on_terminal = sys.stderr.isatty()
+        self._live: Live | None = None
+        self._waves_shown = 0
+
+    def show(self, report: Report) -> None:
+        for line in self._new_waves(report):
+            if self._live:
+                self._live.console.out(line, highlight=False)
+            else:
+                click.echo(line, err=True)
+        # A quick broadcast is over before rich could be imported.
+        if self.on_terminal and not report.done:
+            self._draw(report)
+
+    def _new_waves(self, report: Report) -> list[str]:
+        lines = []
+        for wave in report.rollout.waves[self._waves_shown :] if report.rollout else ():
+            results = [report.results[target] for target in wave]
+            if any(it.awaited for it in results) or all(
+                it.status in ("skipped", "cancelled") for it in results
+            ):
+                break
+            self._waves_shown += 1
+            lines.append(wave_line(report, self._waves_shown))
+        return lines
+
+    def _draw(self, report: Report) -> None:
         from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar
         from rich.text import Text
 
-        if live is None:
-            live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
-            live.start()
+        if self._live is None:
+            self._live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
+            self._live.start()
         total = len(report.results)
         answered = sum(not result.pending for result in report.results.values())
-        lines = "\n".join([f"  {answered:,} of {total:,} answered", *result_lines(report)])
+        tally = f"  {answered:,} of {total:,} answered. {rollout_line(report) or ''}"
+        lines = "\n".join([tally, *result_lines(report)])
         text = Text.from_ansi(lines, no_wrap=True, overflow="ellipsis")
-        live.update(Group(ProgressBar(total, answered, width=40), text), refresh=True)
+        self._live.update(Group(ProgressBar(total, answered, width=40), text), refresh=True)
 
-    try:
-        yield show
-    finally:
-        if live:
-            live.stop()
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()

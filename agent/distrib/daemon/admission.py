@@ -8,6 +8,7 @@ from distrib.daemon.membership import Membership
 from distrib.errors import UsageError
 from distrib.fleet import commands, topics
 from distrib.fleet.commands import Command, Envelope, Kind
+from distrib.fleet.instances import owner_name
 from distrib.registry.sql.store import SqlStore
 from distrib.text import printable
 
@@ -33,6 +34,14 @@ class Admission:
             else:
                 delivery.answer("rejected", printable(str(refusal)))
 
+    def recall(self, delivery: Delivery) -> bool:
+        """Gives it a result if the journal knows of a run."""
+        try:
+            self._open(delivery)
+        except UsageError:
+            return False
+        return self._answer_from_journal(delivery)
+
     def _open(self, delivery: Delivery) -> Envelope | None:
         message = delivery.message
         body = message.body
@@ -50,7 +59,7 @@ class Admission:
         # A bare name can be sent again under the same key, and is then a new command.
         if delivery.command is None and not delivery.message.owner:
             return False
-        run = self._journal.find(delivery.name, delivery.id)
+        run = self._journal.find(delivery.journal_name, delivery.id)
         if run and run.result:
             delivery.result = replace(run.result, instance=delivery.instance)
         elif run:
@@ -60,26 +69,30 @@ class Admission:
     def _authorise(self, delivery: Delivery, envelope: Envelope | None, kind: Kind) -> None:
         me, command = self._membership, delivery.command
         if command:
-            self._check_address(command, delivery.id, kind)
+            self._check_address(command, delivery, kind)
         handler, delivery.args, signed = me.policy.allow(delivery.name, command, envelope)
-        if command and signed:
+        # A retry may come after any number of later tasks, and is harmless.
+        if command and signed and not (delivery.queue and handler.repeatable):
             self._check_not_forgotten(delivery, command)
+        # Another worker may have run it, which this node's journal cannot tell.
+        if delivery.queue and command and self._store.count(topics.results(command.id)):
+            raise UsageError("it has been answered before")
         if command and (signed or command.retain):
             delivery.due = command.due
         delivery.handler = handler
 
-    def _check_address(self, command: Command, key: str, kind: Kind) -> None:
+    def _check_address(self, command: Command, delivery: Delivery, kind: Kind) -> None:
         me = self._membership
         if command.register != self._store.name:
             raise UsageError("it was made for another register")
-        if command.id != key or command.kind != kind:
+        if (command.id, command.kind, command.queue) != (delivery.id, kind, delivery.queue):
             raise UsageError("it was not sent this way: it is a copy of another message")
         if not command.selector.selects(me.id, me):
             raise UsageError("its selector does not match this node")
 
     def _check_not_forgotten(self, delivery: Delivery, command: Command) -> None:
         memory = self._journal.memory
-        if command.due <= memory.forgotten.get(delivery.name, 0):
+        if command.due <= memory.forgotten.get(delivery.journal_name, 0):
             raise UsageError("it is older than this node's journal goes back: send it again")
         answered = topics.results(command.id), delivery.instance
         if command.sent < memory.born and self._store.get(*answered, most_bytes=0):
@@ -93,3 +106,9 @@ class Admission:
         # The limit keeps a handler that takes the agent down from doing so for ever.
         if not handler.repeatable or message.attempts >= handler.attempts or message.kill:
             delivery.answer("interrupted", _CRASHED)
+            if delivery.queue and handler.repeatable and not message.kill:
+                delivery.answer(
+                    "failed", f"its worker died in attempt {message.attempts}, the last"
+                )
+            if delivery.queue and delivery.result:
+                delivery.result.instance = owner_name(message.owner or "")

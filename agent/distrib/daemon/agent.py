@@ -7,6 +7,7 @@ from functools import partial
 from distrib import __version__
 from distrib.config import Config
 from distrib.daemon.admission import Admission
+from distrib.daemon.chores import Chores
 from distrib.daemon.connection import Connection
 from distrib.daemon.delivery import Delivery
 from distrib.daemon.inbox import Inbox
@@ -18,6 +19,7 @@ from distrib.daemon.mailbox import Mailbox
 from distrib.daemon.membership import Membership
 from distrib.daemon.outbox import Outbox
 from distrib.daemon.policy import Policy
+from distrib.daemon.queues import Queues
 from distrib.daemon.retaining import Retaining
 from distrib.daemon.state import lock_state_folder
 from distrib.daemon.status import Status
@@ -26,8 +28,7 @@ from distrib.daemon.systemd import Systemd
 from distrib.daemon.timers import Timers
 from distrib.errors import ConfigError, DistribError, RegisterError, SetupError
 from distrib.fleet import topics
-from distrib.fleet.housekeeping import Housekeeper
-from distrib.fleet.instances import MISSED_HEARTBEATS
+from distrib.fleet.commands import KILL_HINT, TASK_HINT
 from distrib.handlers import Host
 from distrib.logs import Logger
 from distrib.machine import machine_token
@@ -53,15 +54,17 @@ class Agent:
         self._connection = connection = Connection(store, log)
         self._outbox = Outbox(store, me, journal, log)
         self._lanes = lanes = Lanes(store, me, journal, self.mailbox, self._on_done)
-        self._inbox = inbox = Inbox(store, me, Admission(store, me, journal), lanes, self._on_done)
+        admission = Admission(store, me, journal)
+        self._inbox = inbox = Inbox(store, me, admission, lanes, self._on_done)
+        self._queues = Queues(store, me, admission, lanes, self._on_done)
         local = LocalRuns(store, me, inbox)
         self._joining = Joining(me, journal, local)
         self._retaining = Retaining(store, me, journal, local)
-        self._housekeeper = Housekeeper(store, me.incarnation)
+        self._chores = Chores(store, me)
         self._timers = Timers(self.mailbox)
         self._status = Status(me, connection, inbox, lanes, systemd)
         self.stopping = Stopping(lanes, self._outbox, connection)
-        self._beat_due = self._sweep_due = True
+        self._beat_due = True
         self._has_announced = False
 
     def run(self) -> None:
@@ -107,6 +110,7 @@ class Agent:
 
     def _start_over(self) -> None:
         self._inbox.drop_waiting()
+        self._queues.drop_waiting()
         self._joining.retry_now()
         self._retaining.start_over()
 
@@ -132,11 +136,13 @@ class Agent:
         inbox, working = self._inbox, not self.stopping.begun
         if self._beat_due:
             self._beat() if working else self._me.renew()
+            self._queues.renew()
             self._beat_due = False
         self._take_hints()
         if working:
             if inbox.read_at <= time.monotonic():
                 inbox.read()
+            self._queues.take()
             self._lanes.start()
         self._lanes.claim_slow_ones()
         if self._outbox.waiting:
@@ -144,9 +150,7 @@ class Agent:
         self._joining.advance(may_start=working)
         if working:
             self._retaining.advance()
-            if self._sweep_due:
-                leads = self._housekeeper.lead(MISSED_HEARTBEATS * self._config.instance.heartbeat)
-                self._sweep_due = leads and self._housekeeper.sweep(self._config.register.retention)
+            self._chores.do()
         # Wake-ups that came during a query have left the socket already.
         self._take_hints()
 
@@ -155,7 +159,7 @@ class Agent:
         if me.beat():
             self._joining.start_over()
             self._start_over()
-        if connection.listen([me.inbox, topics.COMMANDS]):
+        if connection.listen([me.inbox, topics.COMMANDS, *self._queues.topics]):
             self._arm_poll()
         self._retaining.read()
         self._inbox.read()
@@ -170,15 +174,25 @@ class Agent:
         if self._connection.wakes:
             self._timers.cancel("poll")
         else:
-            self._timers.every("poll", self._config.instance.poll, self._inbox.expect_mail)
+            self._timers.every("poll", self._config.instance.poll, self._on_poll)
+
+    def _on_poll(self) -> None:
+        self._inbox.expect_mail()
+        self._queues.expect_tasks()
+        self._queues.expect_kill()
 
     def _take_hints(self) -> None:
         for hint in self._connection.drain():
-            self._inbox.take_hint(hint)
+            if hint == TASK_HINT:
+                self._queues.expect_tasks()
+            elif hint == KILL_HINT:
+                self._on_poll()
+            else:
+                self._inbox.take_hint(hint)
 
     def _store_results(self) -> None:
         for delivery, settled in self._outbox.flush():
-            self._inbox.forget(delivery)
+            self._forget(delivery)
             self._status.answered += settled
             # It was cancelled, or this agent has lost its id: a heartbeat tells which.
             # One after a retained command publishes how far the node has come.
@@ -196,23 +210,28 @@ class Agent:
             return now
         if self.stopping.begun:
             return min(latest, self._lanes.next_claim) if self._lanes.busy else now
-        if self._lanes.startable or self._sweep_due:
+        if self._lanes.startable:
             return now
         for retries in (*self._joining.retries.values(), *self._retaining.retries.values()):
             if retries.retry_at > now:
                 latest = min(latest, retries.retry_at)
-        return min(latest, self._inbox.read_at, self._lanes.next_claim)
+        due = self._inbox.read_at, self._queues.take_at, self._lanes.next_claim, self._chores.due_at
+        return min(latest, *due)
 
     def _on_heartbeat(self) -> None:
-        self._beat_due = self._sweep_due = True
+        self._beat_due = True
+        self._chores.on_heartbeat()
 
     def _on_done(self, delivery: Delivery) -> None:
         if delivery.result:
             self._joining.make_up_for(delivery)
             self._outbox.add(delivery)
         else:
-            self._inbox.forget(delivery)
-            self._beat_due = True
+            self._forget(delivery)
+            self._beat_due |= not delivery.queue  # there, another worker was quicker
+
+    def _forget(self, delivery: Delivery) -> None:
+        (self._queues if delivery.queue else self._inbox).forget(delivery)
 
     def _on_failure(self, error: Exception) -> None:
         # Under systemd it waits for a wrong login or schema to be mended: nobody tends the node.
@@ -222,6 +241,7 @@ class Agent:
         if not isinstance(error, RegisterError) and str(error) != self._connection.problem:
             self._log.error("unexpected error", exc_info=error)
         self._connection.failed(error)
+        self._queues.after_outage()
         self._beat_due = True
 
     def _report(self, subject: str, problem: str | None) -> None:
@@ -231,7 +251,7 @@ class Agent:
         self._me.record_stop()
         if self._me.has_registered and not self._connection.problem:
             try:
-                self._housekeeper.resign()
+                self._chores.resign()
                 self._me.renew(not (self.stopping.restarts or self._systemd.machine_stays_up()))
             except RegisterError as error:
                 self._log.warning("could not leave", error=str(error))

@@ -10,7 +10,7 @@ from distrib.logs import Logger
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Listener
 
-_LONGEST_BACKOFF = 8
+LONGEST_BACKOFF = 8
 
 
 class Connection:
@@ -51,7 +51,7 @@ class Connection:
     def failed(self, error: Exception) -> None:
         """Jitter keeps a fleet from returning all at once to a server that has just come up."""
         self.close()
-        pause = random.uniform(0, min(0.1 * 2**self._failures, _LONGEST_BACKOFF))
+        pause = random.uniform(0, min(0.1 * 2**self._failures, LONGEST_BACKOFF))
         self._failures = min(self._failures + 1, 10)
         self.retry_at = time.monotonic() + pause
         if str(error) != self.problem:

@@ -27,6 +27,29 @@ class Delivery(Struct, eq=False):
     due: int = 0
     run: Run | None = None
     result: Result | None = None
+    #: The work queue that it came from, if it is a task.
+    queue: str = ""
+    #: Set if it goes back into that queue, for this many seconds, and its result is dropped.
+    retry_in: float | None = None
+
+    @property
+    def journal_name(self) -> str:
+        """Each queue has its own order, so the journal keeps them apart."""
+        return f"{self.name} {self.queue}" if self.queue else self.name
+
+    @property
+    def may_retry(self) -> bool:
+        """Whether it is a task whose run has gone wrong, and that gets another."""
+        handler, message = self.handler, self.message
+        return bool(
+            self.queue
+            and handler
+            and handler.repeatable
+            and self.result
+            and self.result.status in ("failed", "timeout", "interrupted")
+            and message.attempts < handler.attempts
+            and not message.kill
+        )
 
     @property
     def id(self) -> str:
@@ -39,7 +62,7 @@ class Delivery(Struct, eq=False):
     @property
     def deadline(self) -> int:
         """When it must have started. A claimed command never expires."""
-        if self.message.owner:
+        if self.message.owner or self.message.attempts:
             return FOREVER
         return min(self.message.expires_at, self.command.expires if self.command else FOREVER)
 

@@ -75,11 +75,15 @@ class Inbox:
 
     def _drop_changed(self, present: dict[str, Message], seen: float) -> None:
         """A message that waits in a lane may since have been cancelled, or sent anew."""
+        for delivery in self._lanes.running():
+            if self.has(delivery) and delivery.id in present:
+                delivery.message.kill = present[delivery.id].kill
+        self._lanes.end_killed()
         for delivery in list(self._lanes.waiting()):
             message = present.get(delivery.id)
             if message and message.version == delivery.message.version:
                 delivery.seen = seen
-            elif delivery.id in self._held:
+            elif self.has(delivery):
                 self._lanes.withdraw(delivery)
                 self.forget(delivery)
 

@@ -29,7 +29,7 @@ class Joining:
         handler = self._membership.policy.handlers.get(delivery.name)
         missed = delivery.result and delivery.result.status in ("expired", "interrupted")
         is_local = delivery.command and delivery.command.kind == "local"
-        if not missed or is_local or not handler or not handler.on_join:
+        if not missed or is_local or delivery.queue or not handler or not handler.on_join:
             return
         if handler.repeatable or not delivery.message.owner:
             self._journal.owe([handler.name])

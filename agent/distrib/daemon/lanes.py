@@ -1,6 +1,7 @@
 """Runs admitted commands: in each lane one at a time, in the order sent, off the main thread."""
 
 import math
+import random
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from distrib.daemon.delivery import Delivery
 from distrib.daemon.journal import Journal, Run
 from distrib.daemon.mailbox import Mailbox
 from distrib.daemon.membership import Membership
+from distrib.durations import micros
 from distrib.fleet.instances import moment
 from distrib.fleet.results import Result
 from distrib.handlers import Invocation, Outcome
@@ -22,6 +24,7 @@ from distrib.registry.sql.store import SqlStore
 #: the claim tells whether it was cancelled, and lets the sender see that it is running.
 _UNCLAIMED = 0.25
 _NEAR_DEADLINE = 5_000_000
+_LONGEST_BACKOFF = 300
 
 
 class _Execution(Struct):
@@ -31,6 +34,7 @@ class _Execution(Struct):
     started: int
     claim_at: float
     abandoned: bool = False
+    killed: bool = False
 
 
 class Lanes:
@@ -72,7 +76,9 @@ class Lanes:
 
     def add(self, delivery: Delivery) -> None:
         assert delivery.handler
-        self._waiting.setdefault(delivery.handler.lane or "", OrderedDict())[delivery] = None
+        # Tasks have no order among them, so each has a lane of its own unless its handler has one.
+        lane = delivery.handler.lane or (f"task {delivery.id}" if delivery.queue else "")
+        self._waiting.setdefault(lane, OrderedDict())[delivery] = None
 
     def withdraw(self, delivery: Delivery) -> bool:
         """Take back one that has not started."""
@@ -83,11 +89,13 @@ class Lanes:
         return False
 
     def start(self) -> None:
-        for lane, queue in self._waiting.items():
+        for lane, queue in list(self._waiting.items()):
             for _ in range(100):  # then the loop gets a turn
                 if not queue or lane in self._running:
                     break
                 self._start_next(lane, queue)
+            if not queue:
+                del self._waiting[lane]
 
     def _start_next(self, lane: str, queue: OrderedDict[Delivery, None]) -> None:
         first = next(iter(queue))
@@ -126,18 +134,19 @@ class Lanes:
         assert delivery.handler
         if (
             delivery.handler.repeatable
-            and not delivery.message.owner
+            and not (delivery.message.owner or delivery.queue)
             and time.monotonic() - delivery.seen < _UNCLAIMED
             and delivery.deadline - now > _NEAR_DEADLINE
         ):
             return True
-        return self._claim(delivery)
+        return self.claim(delivery)
 
-    def _claim(self, delivery: Delivery) -> bool:
+    def claim(self, delivery: Delivery, fenced: bool = True) -> bool:
+        """A task is hidden from other workers for one lease."""
         me, message = self._membership, delivery.message
-        claimed = self._store.claim(
-            message, me.incarnation, message.ready_at, delivery.deadline, me.fence
-        )
+        hide_until = self._store.now() + micros(me.lease) if delivery.queue else message.ready_at
+        fence = me.fence if fenced else None
+        claimed = self._store.claim(message, me.incarnation, hide_until, delivery.deadline, fence)
         delivery.message = claimed or message
         return claimed is not None
 
@@ -151,7 +160,7 @@ class Lanes:
         if delivery.handler.repeatable:
             return True
         try:
-            self._journal.record_start(Run(delivery.name, delivery.id, delivery.due))
+            self._journal.record_start(Run(delivery.journal_name, delivery.id, delivery.due))
         except OSError as error:
             problem = f"not started: cannot write to {self._journal.path}: {error.strerror}"
             delivery.answer("failed", problem)
@@ -161,10 +170,19 @@ class Lanes:
     def claim_slow_ones(self) -> None:
         for execution in self._running.values():
             if execution.claim_at <= time.monotonic():
-                for delivery in execution.deliveries:
-                    if delivery.message.owner != self._membership.incarnation:
-                        self._claim(delivery)
+                owner = self._membership.incarnation
+                ours = [it.message.owner == owner or self.claim(it) for it in execution.deliveries]
                 execution.claim_at = math.inf
+                # It was cancelled just as it began. A cache is better cleared all the same.
+                handler = execution.deliveries[0].handler
+                if not any(ours) and handler and not handler.on_join:
+                    execution.invocation.cancel()
+
+    def end_killed(self) -> None:
+        for execution in self._running.values():
+            if not execution.killed and all(it.message.kill for it in execution.deliveries):
+                execution.killed = True
+                execution.invocation.cancel()
 
     def _execute(self, lane: str, execution: _Execution) -> None:
         began = time.monotonic()
@@ -184,17 +202,19 @@ class Lanes:
             moment(execution.started),
             duration,
         )
-        cut_short = execution.abandoned and outcome.status == "cancelled"
+        cut_short = execution.abandoned and not execution.killed and outcome.status == "cancelled"
         if cut_short:
             result.status, result.error = "interrupted", "the agent was stopped while it ran"
         for delivery in execution.deliveries:
             assert delivery.handler
-            if cut_short and delivery.handler.repeatable:
+            if cut_short and delivery.handler.repeatable and not delivery.queue:
                 self._done(delivery)  # the next agent runs it again
                 continue
             delivery.result = result
-            if delivery.due or not delivery.handler.repeatable:
-                delivery.run = Run(delivery.name, delivery.id, delivery.due, result)
+            if delivery.may_retry:
+                delivery.retry_in = 0 if cut_short else _backoff(delivery.message.attempts)
+            elif delivery.due or not delivery.handler.repeatable:
+                delivery.run = Run(delivery.journal_name, delivery.id, delivery.due, result)
                 self._journal.record_end(delivery.run)
             self._done(delivery)
 
@@ -207,3 +227,7 @@ class Lanes:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
+
+
+def _backoff(attempts: int) -> float:
+    return min(2.0 ** min(attempts - 1, 10), _LONGEST_BACKOFF) * random.uniform(0.5, 1)

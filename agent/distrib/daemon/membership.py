@@ -1,6 +1,7 @@
 """This node's registration: how it joins, keeps its id or yields it, and heartbeats."""
 
 import secrets
+import socket
 
 import msgspec
 
@@ -47,6 +48,15 @@ class Membership:
     @property
     def labels(self) -> dict[str, str]:
         return self.policy.config.labels
+
+    @property
+    def bindings(self) -> list[str]:
+        return self.policy.config.instance.bindings
+
+    @property
+    def lease(self) -> float:
+        """For how many seconds a claim hides a task."""
+        return (instances.MISSED_HEARTBEATS + 1) * max(self.policy.config.instance.heartbeat, 0.5)
 
     @property
     def clone_of(self) -> str | None:
@@ -138,8 +148,13 @@ class Membership:
             v=instances.FORMAT,
             heartbeat=policy.config.instance.heartbeat,
             labels=self.labels,
+            bindings=self.bindings,
+            queues=policy.config.instance.queues,
             handlers=sorted(policy.handlers),
+            timeouts={it.name: it.timeout for it in policy.handlers.values() if it.timeout > 300},
+            host=socket.gethostname(),
             version=__version__,
+            config=policy.config.digest,
             keys=sorted({key for keys in policy.keys.values() for key in keys.fingerprints}),
             left=leaving,
             problems=self.problems.listed(),

@@ -4,6 +4,7 @@ from distrib.daemon.delivery import Delivery
 from distrib.daemon.journal import Journal
 from distrib.daemon.membership import Membership
 from distrib.durations import micros
+from distrib.fleet.commands import TASK_HINT
 from distrib.fleet.results import result_draft
 from distrib.logs import Logger
 from distrib.registry.sql.store import SqlStore
@@ -30,6 +31,11 @@ class Outbox:
     def flush(self) -> list[tuple[Delivery, bool]]:
         """Store one batch. Returns each delivery with whether its message was still there."""
         me = self._membership
+        if retry := next((it for it in self.waiting if it.retry_in is not None), None):
+            ready_at = self._store.now() + micros(retry.retry_in or 0)
+            released = self._store.release(retry.message, ready_at, TASK_HINT)
+            self.waiting.remove(retry)
+            return [(retry, released)]
         # A claim was fenced when it was made. It is also what marks a result worth a disk flush:
         # if any other is lost, its message is back in the inbox and is answered again.
         claimed = self.waiting[0].message.owner == me.incarnation
@@ -65,5 +71,8 @@ class Outbox:
                 status=result.status,
                 duration=result.duration,
                 error=result.error,
+                **(
+                    {"queue": delivery.queue, "retry": delivery.may_retry} if delivery.queue else {}
+                ),
             )
         self._unlogged.clear()

@@ -3,16 +3,20 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from distrib.config import Config, secret_file
-from distrib.durations import DurationLike, parse_duration
-from distrib.fleet import cancelling
-from distrib.fleet.broadcaster import Broadcaster, Request
-from distrib.fleet.instances import Node, describe, read_instances
+from distrib.durations import DurationLike
+from distrib.errors import RegisterError
+from distrib.fleet import cancelling, requests
+from distrib.fleet.broadcaster import Broadcaster, this_user
+from distrib.fleet.cancelling import Cancellation
+from distrib.fleet.history import Entry, read_history
+from distrib.fleet.instances import read_instances, served_queues
+from distrib.fleet.nodes import Node, read_nodes
 from distrib.fleet.records import read_record
 from distrib.fleet.reports import Report
-from distrib.fleet.selector import Patterns, Where, make_selector
+from distrib.fleet.requests import Options, Preview, Request, make_request
 from distrib.fleet.signing import Signer
 from distrib.fleet.watching import Broadcast
 from distrib.registry.sql.store import SqlStore
@@ -50,25 +54,56 @@ class Fleet:
         name: str,
         args: Mapping[str, Any] | None = None,
         *,
-        to: Patterns | None = None,
-        exclude: Patterns | None = None,
-        where: Where | None = None,
-        exclude_self: bool = False,
+        key: str | None = None,
+        sender: str | None = None,
+        **options: Unpack[Options],
+    ) -> Broadcast:
+        """Store a command for every node that matches. `wait` on what it returns for answers."""
+        return self._broadcaster.send(self._request(name, args, options), key, sender)
+
+    def preview(
+        self, name: str, args: Mapping[str, Any] | None = None, **options: Unpack[Options]
+    ) -> Preview:
+        """The targets and waves that `broadcast` would have. Nothing is sent."""
+        return requests.preview(self._request(name, args, options), read_instances(self.store))
+
+    def _request(self, name: str, args: Mapping[str, Any] | None, options: Options) -> Request:
+        request = make_request(name, args, options)
+        if options.get("exclude_self"):
+            request.selector.exclude.append(self.config.instance_id)
+        return request
+
+    def submit(
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        queue: str,
         ttl: DurationLike | None = None,
-        retain: bool = False,
-        expect: int | None = None,
+        delay: DurationLike | None = None,
         key: str | None = None,
         sender: str | None = None,
     ) -> Broadcast:
-        """Store a command for every node that matches. `wait` on what it returns for answers."""
-        selector = make_selector(to, exclude, where)
-        if exclude_self:
-            selector.exclude.append(self.config.instance_id)
-        lifetime = None if ttl is None else parse_duration(ttl)
-        request = Request(
-            name, dict(args or {}), selector, lifetime, retain, 1 if expect is None else expect
-        )
-        return self._broadcaster.broadcast(request, key, sender)
+        """Store a task for exactly one of the nodes that serve the queue."""
+        request = make_request(name, args, Options(ttl=ttl, delay=delay), str(queue))
+        return self._broadcaster.send(request, key, sender)
+
+    def served_queues(self) -> set[str]:
+        """The work queues that a live node serves."""
+        try:
+            return served_queues(read_instances(self.store))
+        except RegisterError as error:
+            raise type(error)(f"{error}. Nothing was sent") from None
+
+    def resume(self, command_id: str) -> Broadcast:
+        """Let a paused rollout go on, at once."""
+        broadcast = self.find(command_id)
+        broadcast.resume()
+        return broadcast
+
+    def cancel(self, command_id: str, *, kill: bool = False) -> Cancellation:
+        """Settle what has not started. With `kill`, end the rest too, and wait for that."""
+        return cancelling.cancel(self.store, command_id, kill, this_user())
 
     def find(self, command_id: str) -> Broadcast:
         """A broadcast that was sent earlier, by anyone."""
@@ -79,7 +114,13 @@ class Fleet:
 
     def nodes(self, all: bool = False) -> list[Node]:
         """The nodes that a broadcast would go to; with `all`, the lost ones too."""
-        return [describe(it) for it in read_instances(self.store) if all or not it.lapsed]
+        return read_nodes(self.store, all)
+
+    def history(
+        self, *, node: str | None = None, command: str | None = None, limit: int = 20
+    ) -> list[Entry]:
+        """What has been sent, and what nodes ran on their own, newest first."""
+        return read_history(self.store, node, command, limit)
 
     def forget(self, instance: str) -> None:
         """Stop expecting a node that is not coming back."""

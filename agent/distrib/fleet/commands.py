@@ -19,6 +19,9 @@ INLINE_BYTES = 2000
 #: The arguments, and as much again for the selector and the rest.
 ENVELOPE_BYTES = 2 * limits.BODY_BYTES
 
+#: What wake-ups carry to workers, and to nodes that must end a command.
+TASK_HINT, KILL_HINT = b"task", b"kill"
+
 Kind = Literal["broadcast", "queue", "retained", "local"]
 
 
@@ -39,6 +42,8 @@ class Command(Struct, omit_defaults=True):
     keep_until: int = 0
     #: Whether later nodes run it too. No node runs it after a newer command of its handler.
     retain: bool = False
+    #: The work queue of a task.
+    queue: str = ""
 
     @property
     def due(self) -> int:

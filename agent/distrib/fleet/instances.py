@@ -1,6 +1,7 @@
 """Registrations, and the state of the nodes behind them."""
 
 import secrets
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -21,8 +22,15 @@ class Registration(Struct, omit_defaults=True, gc=False):
     v: int
     heartbeat: float
     labels: dict[str, str] = {}
+    bindings: list[str] = []
+    queues: list[str] = []
     handlers: list[str] = []
+    #: Of the handlers that may take longer than by default, so that a rollout allows for them.
+    timeouts: dict[str, float] = {}
+    host: str = ""
     version: str = ""
+    #: A digest of its settings.
+    config: str = ""
     #: Fingerprints of the keys that it trusts.
     keys: list[str] = []
     left: bool = False
@@ -47,26 +55,16 @@ class Instance(Struct, gc=False):
     message: Message
 
 
-class Node(Struct):
-    """What `nodes` shows."""
-
-    id: str
-    state: State
-    labels: dict[str, str]
-    handlers: list[str]
-    version: str
-    keys: list[str]
-    last_seen: datetime
-    problems: list[str]
-    clone_of: str | None
-
-
 _decoder = msgspec.json.Decoder(Registration)
 
 
 def new_incarnation(name: str) -> str:
     """It starts with the id, so that a claim tells whose it is even after its agent has gone."""
     return f"{name[:47]}/{secrets.token_hex(8)}"
+
+
+def owner_name(incarnation: str) -> str:
+    return incarnation.rpartition("/")[0]
 
 
 def read_instances(store: SqlStore) -> list[Instance]:
@@ -97,19 +95,8 @@ def as_instance(message: Message, now: int) -> Instance | None:
     return Instance(message.key, state, lapsed, registration, message)
 
 
-def describe(instance: Instance) -> Node:
-    it = instance.registration
-    return Node(
-        id=instance.id,
-        state=instance.state,
-        labels=it.labels,
-        handlers=it.handlers,
-        version=it.version,
-        keys=it.keys,
-        last_seen=moment(instance.message.touched_at),
-        problems=it.problems,
-        clone_of=it.clone_of,
-    )
+def served_queues(instances: Iterable[Instance]) -> set[str]:
+    return {name for it in instances if it.state == "live" for name in it.registration.queues}
 
 
 def moment(register_time: int) -> datetime:

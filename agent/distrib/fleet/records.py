@@ -7,6 +7,7 @@ from distrib import limits
 from distrib.errors import NotFoundError
 from distrib.fleet import topics
 from distrib.fleet.commands import Command
+from distrib.fleet.plans import Plan
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Draft, Message
 
@@ -23,6 +24,15 @@ class Record(Struct, omit_defaults=True):
     #: The nodes that it would have matched, had their registrations not expired.
     lost: list[str] = []
     key: str | None = None
+    plan: Plan | None = None
+
+    @property
+    def addressees(self) -> list[str]:
+        """Who has a message for it. A task has no target, so its queue stands in."""
+        return [f"queue:{self.command.queue}"] if self.command.queue else self.targets
+
+    def topic_of(self, addressee: str) -> str:
+        return topics.queue(self.command.queue) if self.command.queue else topics.inbox(addressee)
 
     def draft(self) -> Draft:
         body = msgspec.json.encode(self)

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
-from distrib.fleet.instances import Instance, moment
+from distrib.fleet.instances import Instance, moment, owner_name, served_queues
+from distrib.fleet.plans import Progress
 from distrib.fleet.records import Record
 from distrib.fleet.results import Result
 from distrib.registry.store import Message
@@ -21,6 +23,17 @@ class Facts(Struct):
     #: For the targets without a result: their messages, and their registrations.
     messages: Mapping[str, Message] = {}
     instances: Mapping[str, Instance] = {}
+    #: Of a rollout that is not over.
+    progress: Progress | None = None
+
+
+class RolloutReport(Struct):
+    #: `waiting` is a timed pause; `paused` lasts until somebody resumes it.
+    state: Literal["running", "waiting", "paused", "over"]
+    waves: list[list[str]]
+    #: The newest wave that has been released, counting from 1. None once it is over.
+    wave: int | None = None
+    resumes: datetime | None = None
 
 
 class Report(Struct):
@@ -33,9 +46,11 @@ class Report(Struct):
     results: dict[str, Result]
     lost: list[str]
     exit_code: int
-    #: Whether every live target has answered.
+    #: Whether there is nothing left to wait for.
     done: bool
     as_of: datetime
+    queue: str | None = None
+    rollout: RolloutReport | None = None
 
     @property
     def ok(self) -> bool:
@@ -52,21 +67,22 @@ class Report(Struct):
             "done": self.done,
             "results": [result.as_dict() for result in self.results.values()],
             "lost": self.lost,
+            "queue": self.queue,
+            "rollout": msgspec.to_builtins(self.rollout),
         }
 
 
 def build_report(facts: Facts, ignore_late: bool = False) -> Report:
     record, command = facts.record, facts.record.command
-    results = {
-        target: facts.results.get(target) or _unanswered(target, facts) for target in record.targets
-    }
+    results = _task_results(facts) if command.queue else _results(facts)
     named = command.selector.named
     counted = [
         result
         for result in results.values()
-        if not (result.node == "left" and result.instance not in named and _never_ran(result))
-        and not (ignore_late and result.node in ("late", "lost") and _never_ran(result))
+        if not (result.node == "left" and result.instance not in named and result.never_ran)
+        and not (ignore_late and result.node in ("late", "lost") and result.never_ran)
     ]
+    exit_code = _exit_code(counted, list(results.values()))
     return Report(
         id=command.id,
         command=command.handler,
@@ -75,14 +91,63 @@ def build_report(facts: Facts, ignore_late: bool = False) -> Report:
         expires=moment(command.expires),
         results=results,
         lost=record.lost,
-        exit_code=_exit_code(counted, list(results.values())),
-        done=not any(result.awaited for result in results.values()),
+        # Until a rollout is over, its command has not been retained.
+        exit_code=exit_code or (3 if facts.progress else 0),
+        done=_is_done(facts, results),
         as_of=moment(facts.now),
+        queue=command.queue or None,
+        rollout=_rollout(facts),
     )
 
 
-def _never_ran(result: Result) -> bool:
-    return result.status in ("queued", "expired")
+def _results(facts: Facts) -> dict[str, Result]:
+    targets, plan, progress = facts.record.targets, facts.record.plan, facts.progress
+    released = plan.start_of(progress.released) if plan and progress else len(targets)
+    results = {target: result_of(target, facts) for target in targets[:released]}
+    return results | {
+        target: facts.results.get(target) or Result(target, "queued", error="waits for its wave")
+        for target in targets[released:]
+    }
+
+
+def _task_results(facts: Facts) -> dict[str, Result]:
+    if facts.results:
+        return dict(facts.results)
+    (addressee,) = facts.record.addressees
+    result, message = result_of(addressee, facts), facts.messages.get(addressee)
+    result.node = None
+    if message and message.owner:
+        result.instance = owner_name(message.owner)
+    elif message and message.attempts:
+        result.error = f"attempt {message.attempts} has failed, and it will be tried again"
+    if result.pending and _lacks_worker(facts):
+        result.error = "no live node serves its queue: it waits for one"
+    return {result.instance: result}
+
+
+def _lacks_worker(facts: Facts) -> bool:
+    queue = facts.record.command.queue
+    return bool(queue) and queue not in served_queues(facts.instances.values())
+
+
+def _is_done(facts: Facts, results: dict[str, Result]) -> bool:
+    if facts.progress:
+        return facts.progress.is_held
+    return _lacks_worker(facts) or not any(result.awaited for result in results.values())
+
+
+def _rollout(facts: Facts) -> RolloutReport | None:
+    plan, progress = facts.record.plan, facts.progress
+    if not plan:
+        return None
+    waves = plan.waves(facts.record.targets)
+    if not progress:
+        return RolloutReport("over", waves)
+    if progress.paused:
+        return RolloutReport("paused", waves, progress.released)
+    if progress.judged == progress.released and facts.now < progress.resume_at:
+        return RolloutReport("waiting", waves, progress.released, moment(progress.resume_at))
+    return RolloutReport("running", waves, progress.released)
 
 
 def _exit_code(counted: list[Result], everyone: list[Result]) -> int:
@@ -92,7 +157,10 @@ def _exit_code(counted: list[Result], everyone: list[Result]) -> int:
     return 0 if counted and not any(result.pending for result in counted) else 3
 
 
-def _unanswered(target: str, facts: Facts) -> Result:
+def result_of(target: str, facts: Facts) -> Result:
+    """Of a target to which the command has been released."""
+    if target in facts.results:
+        return facts.results[target]
     message, instance = facts.messages.get(target), facts.instances.get(target)
     result = Result(target, "queued", node=instance.state if instance else "lost")
     if instance:
@@ -101,6 +169,6 @@ def _unanswered(target: str, facts: Facts) -> Result:
         result.status, result.error = "interrupted", "its message is gone, and no result is stored"
     elif message.owner:
         result.status = "running"
-    elif facts.now >= facts.record.command.expires:
+    elif facts.now >= facts.record.command.expires and not message.attempts:
         result.status, result.error = "expired", "it expired before the node started it"
     return result

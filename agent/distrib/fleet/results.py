@@ -48,6 +48,10 @@ class Result(Struct, gc=False):
         return self.status in PENDING
 
     @property
+    def never_ran(self) -> bool:
+        return self.status in ("queued", "expired")
+
+    @property
     def awaited(self) -> bool:
         return self.pending and self.node in (None, "live")
 

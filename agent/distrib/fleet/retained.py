@@ -1,17 +1,20 @@
 """Retained commands: the newest for each handler and selector, which later nodes must run."""
 
+from contextlib import suppress
 from hashlib import sha256
 
 import msgspec
 from msgspec.structs import replace
 
-from distrib.errors import UsageError
+from distrib.errors import NotFoundError, RegisterError, UsageError
 from distrib.fleet import commands, topics
 from distrib.fleet.commands import Command, Envelope
+from distrib.fleet.records import read_record
 from distrib.fleet.selector import Selector
 from distrib.fleet.signing import Signer
+from distrib.fleet.withdrawing import withdraw
 from distrib.registry.sql.store import SqlStore
-from distrib.registry.store import FOREVER, Message
+from distrib.registry.store import FOREVER, Draft, Message
 
 
 def retained_key(handler: str, selector: Selector) -> str:
@@ -37,3 +40,31 @@ def open_retained(message: Message | None) -> tuple[Envelope, Command] | None:
     except UsageError:
         return None
     return (envelope, command) if command.kind == "retained" else None
+
+
+def install_retained(store: SqlStore, held: Message | None) -> None:
+    """Retain the command in `held`, unless a newer one has its place."""
+    if not (held and held.body and (opened := open_retained(held))):
+        return None
+    command = opened[1]
+    draft = Draft([topics.RETAINED], retained_key(command.handler, command.selector), held.body)
+    while True:
+        replaced = get_retained(store, draft.key)
+        if (old := open_retained(replaced)) and old[1].due >= command.due:
+            return None
+        if store.put_if_unchanged(replaced, [draft]) if replaced else store.put_new([draft]):
+            return retire(store, replaced, command.id)
+
+
+def retire(store: SqlStore, replaced: Message | None, successor: str) -> None:
+    """Cancel a replaced command where it has not started."""
+    if old := open_retained(replaced):
+        with suppress(RegisterError, NotFoundError):  # at worst they run both, in order
+            withdraw(store, read_record(store, old[1].id), "cancelled", f"replaced by {successor}")
+
+
+def drop_retained(store: SqlStore, command_id: str) -> bool:
+    """Returns whether that command was retained."""
+    messages = store.scan(topics.RETAINED, most_bytes=commands.ENVELOPE_BYTES)
+    found = [it for it in messages if (opened := open_retained(it)) and opened[1].id == command_id]
+    return bool(store.remove(found))

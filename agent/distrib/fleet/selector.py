@@ -1,14 +1,16 @@
 """Which nodes a command is for. It is signed, and each agent checks it against itself."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import translate
+from functools import cache
 from typing import Protocol
 
 from msgspec import Struct
 
+from distrib import limits
 from distrib.errors import UsageError
-from distrib.routing import Condition, headers_match
+from distrib.routing import ANY_VALUE, Condition, headers_match, topic_matches
 
 Patterns = str | Iterable[str]
 Where = Mapping[str, object] | Patterns
@@ -21,6 +23,9 @@ class Selectable(Protocol):
     def labels(self) -> Mapping[str, str]: ...
 
     @property
+    def bindings(self) -> Sequence[str]: ...
+
+    @property
     def clone_of(self) -> str | None: ...
 
 
@@ -28,6 +33,9 @@ class Selector(Struct, omit_defaults=True):
     to: list[str] = []
     exclude: list[str] = []
     where: list[str] = []
+    #: Whether one of the conditions in `where` is enough.
+    any: bool = False
+    topic: str | None = None
 
     @property
     def named(self) -> set[str]:
@@ -40,6 +48,7 @@ class Selector(Struct, omit_defaults=True):
     def matcher(self) -> Callable[[str, Selectable], bool]:
         wanted, unwanted = _any_glob(self.to), _any_glob(self.exclude)
         named, conditions = self.named, [_condition(text) for text in self.where]
+        routes = cache(lambda binding: topic_matches(binding, self.topic or ""))
 
         def matches(instance: str, node: Selectable) -> bool:
             # A clone answers to the id in its config. Globs do not see its suffix, since whoever
@@ -48,7 +57,8 @@ class Selector(Struct, omit_defaults=True):
             return (
                 (not self.to or wanted(name) or instance in named)
                 and not (self.exclude and (unwanted(name) or unwanted(instance)))
-                and (not conditions or headers_match(conditions, node.labels, False))
+                and (not conditions or headers_match(conditions, node.labels, self.any))
+                and (self.topic is None or any(map(routes, node.bindings)))
             )
 
         return matches
@@ -58,18 +68,28 @@ _EVERYONE = Selector()
 
 
 def make_selector(
-    to: Patterns | None = None, exclude: Patterns | None = None, where: Where | None = None
+    to: Patterns | None = None,
+    exclude: Patterns | None = None,
+    where: Where | None = None,
+    any_: bool = False,
+    topic: str | None = None,
 ) -> Selector:
     if isinstance(where, Mapping):
         where = [f"{key}={_label(value)}" for key, value in where.items()]
     conditions = sorted({where} if isinstance(where, str) else set(where or ()))
     for text in conditions:
         _condition(text)
+    if any_ and not conditions:
+        raise UsageError("`any` applies to the conditions in `where`, and there are none")
+    if topic is not None:
+        limits.check_name("routing key", topic, limits.KEY_BYTES)
+        if {"*", "#"} & set(topic.split(".")):
+            raise UsageError("* and # belong in the nodes' bindings: give the topic in plain words")
     wanted = _globs(to)
     # An empty list is usually a variable that came out empty. It must not mean the whole fleet.
     if to is not None and not wanted:
         raise UsageError("`to` is empty: name some nodes, or leave it out to reach them all")
-    return Selector(wanted, _globs(exclude), conditions)
+    return Selector(wanted, _globs(exclude), conditions, bool(any_), topic)
 
 
 def _label(value: object) -> str:
@@ -96,7 +116,9 @@ def _any_glob(patterns: list[str]) -> Callable[[str], bool]:
 
 
 def _condition(text: str) -> Condition:
-    key, equals, value = text.partition("=")
-    if not key.strip() or not equals:
-        raise UsageError(f"{text!r:.60} is no condition: use KEY=VALUE")
-    return Condition(key.strip(), value.strip())
+    key, equals, value = (part.strip() for part in text.partition("="))
+    negated = key.endswith("!") if equals else key.startswith("!")
+    key = key.strip("! ") if negated else key
+    if not key or key.startswith("!") or value.startswith("="):
+        raise UsageError(f"{text!r:.60} is no condition: use KEY=VALUE, KEY!=VALUE, KEY or !KEY")
+    return Condition(key, value if equals else ANY_VALUE, negated)

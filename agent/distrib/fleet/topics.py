@@ -7,7 +7,12 @@ COMMANDS = "/distrib/commands/"
 BROADCASTS = "/distrib/broadcasts/"
 RESULTS = "/distrib/results/"
 RETAINED = "/distrib/retained/"
-#: Commands that are too large to copy into each inbox.
+QUEUES = "/distrib/queues/"
+#: How far each unfinished rollout has come.
+ROLLOUTS = "/distrib/rollouts/"
+#: The ticks that some node has fired, of the schedules that only one may.
+TICKS = "/distrib/ticks/"
+#: Commands that are too large to copy into each inbox, or that wait for their wave.
 PAYLOADS = "/distrib/payloads/"
 #: Idempotency keys.
 KEYS = "/distrib/keys/"
@@ -18,10 +23,14 @@ def inbox(instance: str) -> str:
     return f"{COMMANDS}{instance}/"
 
 
+def queue(name: str) -> str:
+    return f"{QUEUES}{name}/"
+
+
 def results(command_id: str) -> str:
     return f"{RESULTS}{command_id}/"
 
 
 def last_part(topic: str) -> str:
-    """The instance of an inbox, or the command id of a topic of results."""
+    """The instance of an inbox, the name of a queue, or the command id of a topic of results."""
     return topic.rstrip("/").rpartition("/")[2]

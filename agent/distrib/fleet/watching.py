@@ -7,30 +7,17 @@ from collections.abc import Callable
 from distrib.durations import DurationLike, parse_duration
 from distrib.errors import RegisterError, SetupError
 from distrib.fleet import topics
-from distrib.fleet.instances import read_instances
+from distrib.fleet.facts import gather_facts
+from distrib.fleet.plans import FORMAT, Progress
 from distrib.fleet.records import Record
 from distrib.fleet.reports import Facts, Report, build_report
-from distrib.fleet.results import Result, read_results
+from distrib.fleet.results import Result
+from distrib.fleet.rollouts import Rollout, steer
 from distrib.registry.sql.store import SqlStore
 
 #: How long a wait rides out a register that is away.
 _PATIENCE = 15
 _LONGEST_PAUSE = 0.1
-
-
-def gather_facts(store: SqlStore, record: Record) -> Facts:
-    command_id = record.command.id
-    results = read_results(store, command_id)
-    silent = [target for target in record.targets if target not in results]
-    if not silent:
-        return Facts(record, store.now(), results)
-    instances = {instance.id: instance for instance in read_instances(store)}
-    now = store.now()
-    found = store.get_each([topics.inbox(target) for target in silent], command_id, most_bytes=0)
-    messages = {target: message for target, message in zip(silent, found, strict=True) if message}
-    if len(messages) < len(silent):  # they answered between the two reads
-        results = read_results(store, command_id)
-    return Facts(record, now, results, messages, instances)
 
 
 class Broadcast:
@@ -43,15 +30,29 @@ class Broadcast:
         self.id = record.command.id
         self.command = record.command.handler
         self.targets = record.targets
+        self._rollout = Rollout(store, record) if record.plan else None
+        self._wave_began = 0, time.monotonic()
 
     def as_sent(self) -> Report:
         """How it stood when it was stored. This needs no register."""
-        queued = {target: Result(target, "queued") for target in self.targets}
-        return build_report(Facts(self.record, self.record.command.sent, queued))
+        record = self.record
+        queued = {target: Result(target, "queued") for target in record.addressees}
+        progress = Progress(FORMAT) if record.plan else None
+        report = build_report(Facts(record, record.command.sent, queued, progress=progress))
+        report.done = False
+        return report
 
     def report(self, ignore_late: bool = False) -> Report:
         """How it stands now."""
         return build_report(gather_facts(self._store, self.record), ignore_late)
+
+    def pause(self) -> None:
+        """Release no further wave of this rollout."""
+        steer(self._store, self.record).pause()
+
+    def resume(self) -> None:
+        """Let this rollout go on, at once."""
+        steer(self._store, self.record).resume()
 
     def wait(
         self,
@@ -60,14 +61,19 @@ class Broadcast:
         ignore_late: bool = False,
         progress: Callable[[Report], None] | None = None,
     ) -> Report:
-        """Until every live target has answered, or for `timeout`. The report tells which."""
+        """Until every live target has answered, or for `timeout`. The report tells which.
+
+        Meanwhile it moves a rollout on, and it returns when one is paused.
+        """
         started = heard = time.monotonic()
         deadline = math.inf if timeout is None else started + parse_duration(timeout)
         expected, self._live = self._live or 0, None
         gap = 0.1 if progress else 0.25
         while True:
             try:
-                self._await_count(expected, started, min(deadline, time.monotonic() + gap))
+                until = min(deadline, time.monotonic() + gap)
+                if not self._drive(until):
+                    self._await_count(expected, started, until)
                 before = time.monotonic()
                 report = self.report(ignore_late)
             except RegisterError as error:
@@ -88,9 +94,25 @@ class Broadcast:
             gap = max(gap, 4 * (heard - before))
             expected = sum(not it.pending or it.awaited for it in report.results.values())
 
+    def _drive(self, until: float) -> bool:
+        """False if it is no rollout."""
+        while self._rollout and (now := time.monotonic()) < until:
+            progress = self._rollout.advance()
+            if not progress or progress.is_held:
+                break
+            if progress.released != self._wave_began[0]:
+                self._wave_began = progress.released, now
+            _pause(self._wave_began[1], until)
+        return self._rollout is not None
+
     def _await_count(self, expected: int, started: float, until: float) -> None:
         """A wake-up for each result would wake every agent too, so the sender polls a count."""
-        while expected and (now := time.monotonic()) < until:
-            time.sleep(min(max(0.0005, (now - started) / 8), _LONGEST_PAUSE, until - now))
+        while expected and time.monotonic() < until:
+            _pause(started, until)
             if self._store.count(topics.results(self.id)) >= expected:
                 return
+
+
+def _pause(started: float, until: float) -> None:
+    now = time.monotonic()
+    time.sleep(max(min(max(0.0005, (now - started) / 8), _LONGEST_PAUSE, until - now), 0))

@@ -14,6 +14,10 @@ def make_key(now: int) -> str:
     with _lock:
         # More than a minute behind is another register's clock, not a burst.
         _latest = moment = _latest + 1 if 0 <= _latest - now < 60_000_000 else now
+    return key_at(moment)
+
+
+def key_at(moment: int) -> str:
     return first_key_at(moment) + _spell(int.from_bytes(os.urandom(5)), 7)
 
 

@@ -80,6 +80,10 @@ class Store(ABC):
     def prune(self, limit: int = 1000) -> int:
         """Delete up to `limit` expired messages, and return how many."""
 
+    def next_ready(self, topic: str) -> int | None:
+        """When the next delayed or claimed message becomes readable, if the store can tell."""
+        return None
+
     def listen(self, topics: Sequence[str]) -> Listener | None:
         """Wake-ups for puts to the topics, or None where readers have to poll."""
         return None

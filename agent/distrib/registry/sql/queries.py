@@ -54,10 +54,18 @@ def clock(link: type[Link]) -> sa.Select[Any]:
     return sa.select(link.now)
 
 
-def select(link: type[Link], readable: bool, single: bool, newest: bool) -> sa.Select[Any]:
+def _message(link: type[Link]) -> sa.Select[Any]:
     body = sa.case((link.length(_row.body) <= _number("most_bytes"), _row.body))
     state = (_row[name] for name in ("version", "kill", "ready_at", "expires_at", "touched_at"))
-    query = sa.select(_row.key, body, *state, _row.owner, _row.attempts, link.now)
+    return sa.select(_row.key, body, *state, _row.owner, _row.attempts, link.now)
+
+
+def claimed(link: type[Link]) -> sa.Select[Any]:
+    return _message(link).add_columns(_row.topic).where(_IN_TOPICS, _row.owner.is_not(None))
+
+
+def select(link: type[Link], readable: bool, single: bool, newest: bool) -> sa.Select[Any]:
+    query = _message(link)
     if readable:
         query = query.where(_row.ready_at <= link.now, _row.expires_at > link.now)
     if single:
@@ -67,6 +75,10 @@ def select(link: type[Link], readable: bool, single: bool, newest: bool) -> sa.S
     else:
         query = query.where(_IN_TOPIC, _row.key > _text("after")).order_by(_row.key)
     return query.limit(_number("limit"))
+
+
+def next_ready(link: type[Link]) -> sa.Select[Any]:
+    return sa.select(sa.func.min(_row.ready_at)).where(_IN_TOPIC, _row.ready_at > link.now)
 
 
 def count(link: type[Link]) -> sa.Select[Any]:

@@ -122,17 +122,21 @@ class SqlStore(Store):
         """One message, whatever its state."""
         return next(iter(self._select(topic, False, key, "", 1, most_bytes)), None)
 
-    def get_each(self, topics: Sequence[str], key: str, most_bytes: int) -> list[Message | None]:
-        """The message of one key in each topic."""
+    def get_each(self, places: Sequence[tuple[str, str]], most_bytes: int) -> list[Message | None]:
+        """The message at each topic and key."""
         rows = [
             {"in_register": self.name, "in_topic": topic, "at_key": key, "most_bytes": most_bytes}
-            for topic in topics
+            for topic, key in places
         ]
         replies = self._each(queries.select, (False, True, False), rows)
         return [
             next(iter(self._messages(topic, reply)), None)
-            for topic, reply in zip(topics, replies, strict=True)
+            for (topic, _), reply in zip(places, replies, strict=True)
         ]
+
+    def next_ready(self, topic: str) -> int | None:
+        ((ready_at,),) = self._one(queries.next_ready, in_topic=topic).rows
+        return None if ready_at is None else int(ready_at)
 
     def walk(
         self, topic: str, *, most_bytes: int, newest: bool = False, page: int = 100
@@ -188,6 +192,13 @@ class SqlStore(Store):
         rows = self._one(queries.count_by_topic, **_below(parent)).rows
         return {topic.decode(errors="replace"): int(count) for topic, count in rows}
 
+    def claimed_below(self, parent: str, most_bytes: int) -> list[Message]:
+        rows = self._one(queries.claimed, **_below(parent), most_bytes=most_bytes).rows
+        return [
+            self._messages(topic.decode(errors="replace"), Reply([row], 0))[0]
+            for *row, topic in rows
+        ]
+
     def topic_from_end(self, parent: str, skip: int) -> str | None:
         """The topic of the message that has `skip` others after it, below `parent`."""
         rows = self._one(queries.topic_from_end, **_below(parent), limit=1, skip=skip).rows
@@ -233,10 +244,10 @@ class SqlStore(Store):
         )
         return claimed if self._change(message, owner, claimed, deadline, fence) else None
 
-    def release(self, message: Message, ready_at: int) -> bool:
+    def release(self, message: Message, ready_at: int, hint: bytes = b"") -> bool:
         released = replace(message, owner=None, ready_at=ready_at, version=_version())
         if changed := self._change(message, message.owner, released, FOREVER, None):
-            self.wake([message.topic])
+            self.wake([message.topic], hint)
         return changed
 
     def _change(
@@ -281,8 +292,8 @@ class SqlStore(Store):
             return [self.settle([answer], fence, durable)[0] for answer in answers]
         return [bool(reply.changed) for reply in replies]
 
-    def wake(self, topics: Sequence[str]) -> None:
-        self._write(Wake(topics))
+    def wake(self, topics: Sequence[str], hint: bytes = b"") -> None:
+        self._write(Wake(topics, hint))
 
     def listen(self, topics: Sequence[str], shared: bool = False) -> Listener | None:
         return self.wakeups.listen(self.name, topics, shared)

@@ -1,0 +1,166 @@
+"""What a sender asks for, and to which nodes it would go."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, TypedDict
+
+import msgspec
+from msgspec import Struct, field
+
+from distrib import limits
+from distrib.durations import DurationLike, parse_duration
+from distrib.errors import NoTargetsError, UsageError
+from distrib.fleet.instances import Instance
+from distrib.fleet.plans import Pace, Plan, Share, make_pace, make_plan
+from distrib.fleet.selector import Patterns, Selector, Where, make_selector
+from distrib.registry.bodies import encode_body
+from distrib.text import counted, did_you_mean, natural_order
+
+
+class Options(TypedDict, total=False):
+    """Of a broadcast. Each means what the CLI's option of that name does."""
+
+    to: Patterns | None
+    exclude: Patterns | None
+    where: Where | None
+    any: bool
+    topic: str | None
+    exclude_self: bool
+    expect: int | None
+    ttl: DurationLike | None
+    delay: DurationLike | None
+    retain: bool
+    batch: Share | None
+    canary: int | None
+    pause: DurationLike | None
+    max_failures: Share | None
+
+
+class Request(Struct, omit_defaults=True):
+    """Two requests under one idempotency key must be equal."""
+
+    handler: str
+    args: dict[str, Any]
+    selector: Selector = field(default_factory=Selector)
+    ttl: float | None = None
+    delay: float = 0
+    retain: bool = False
+    expect: int | None = None
+    pace: Pace | None = None
+    queue: str | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_id("command name", self.handler)
+        if self.queue is not None:
+            limits.check_id("queue name", self.queue)
+        if not all(isinstance(name, str) for name in self.args):
+            raise UsageError("the names of arguments must be text")
+        encode_body(self.args, "the arguments")
+        if self.ttl == 0:
+            raise UsageError("a ttl of 0 would expire the command at once")
+        if self.expect is not None and (type(self.expect) is not int or self.expect < 1):
+            raise UsageError("expect must be a whole number from 1 up")
+        if self.retain and self.delay:
+            raise UsageError("a retained command is in force at once, so it cannot have a delay")
+
+    def digest(self) -> str:
+        try:
+            return sha256(msgspec.json.encode(self, order="deterministic")).hexdigest()
+        except (TypeError, UnicodeError) as error:
+            raise UsageError(f"the command cannot be stored as JSON: {error}") from None
+
+
+def make_request(
+    name: str, args: Mapping[str, Any] | None, options: Options, queue: str | None = None
+) -> Request:
+    for option in options.keys() - Options.__optional_keys__:
+        raise UsageError(f"no option {option!r}{did_you_mean(option, Options.__optional_keys__)}")
+    ttl = options.get("ttl")
+    return Request(
+        name,
+        dict(args or {}),
+        make_selector(
+            options.get("to"),
+            options.get("exclude"),
+            options.get("where"),
+            bool(options.get("any")),
+            options.get("topic"),
+        ),
+        None if ttl is None else parse_duration(ttl),
+        parse_duration(options.get("delay") or 0),
+        bool(options.get("retain")),
+        options.get("expect"),
+        make_pace(
+            options.get("batch"),
+            options.get("canary"),
+            options.get("pause"),
+            options.get("max_failures"),
+        ),
+        queue,
+    )
+
+
+class Audience(Struct):
+    #: In the order in which a rollout takes them.
+    targets: list[Instance]
+    #: The lost nodes that would have been targets.
+    lost: list[str]
+    plan: Plan | None
+    live: int
+
+
+class Preview(Struct):
+    """What a broadcast would do if it were sent now."""
+
+    command: str
+    targets: list[str]
+    waves: list[list[str]]
+    lost: list[str]
+    #: The targets that would reject it for want of the handler, and what may have been meant.
+    without_handler: list[str]
+    hint: str | None
+
+
+def preview(request: Request, instances: list[Instance]) -> Preview:
+    audience = pick_audience(request, instances)
+    names = [it.id for it in audience.targets]
+    waves = audience.plan.waves(names) if audience.plan else [names]
+    lacking = [it for it in audience.targets if request.handler not in it.registration.handlers]
+    known = {name for it in lacking for name in it.registration.handlers}
+    hint = did_you_mean(request.handler, known).removeprefix("; ") or None
+    return Preview(request.handler, names, waves, audience.lost, [it.id for it in lacking], hint)
+
+
+def pick_audience(request: Request, instances: list[Instance]) -> Audience:
+    targets, lost = _pick_targets(instances, request.selector, request.expect or 0)
+    live = sum(it.state == "live" for it in targets)
+    if not request.pace:
+        return Audience(targets, lost, None, live)
+    targets.sort(key=lambda it: (it.state != "live", natural_order(it.id)))
+    return Audience(targets, lost, make_plan(request.pace, live, len(targets)), live)
+
+
+def _pick_targets(
+    instances: list[Instance], selector: Selector, expect: int
+) -> tuple[list[Instance], list[str]]:
+    matches = selector.matcher()
+    matching = [it for it in instances if matches(it.id, it.registration)]
+    targets = [it for it in matching if not it.lapsed]
+    lost = [it.id for it in matching if it.state == "lost"]
+    registered = {it.id for it in instances if not it.lapsed}
+    if not registered and not lost:
+        raise NoTargetsError("no node is registered: start `distrib agent`. Nothing was sent")
+    if unknown := selector.named - registered:
+        name = min(unknown)
+        hint = " (it is lost)" if name in lost else did_you_mean(name, registered).rstrip("?")
+        raise NoTargetsError(f"no node is registered as {name}{hint}. Nothing was sent")
+    if not targets:
+        hint = f" but the lost {', '.join(lost[:10])}" if lost else ""
+        raise NoTargetsError(f"no node matches{hint}: see `distrib nodes`. Nothing was sent")
+    if (present := sum(it.state != "left" for it in targets)) < expect:
+        raise NoTargetsError(
+            f"expected {counted(expect, 'node')}, and found {present}. Nothing was sent"
+        )
+    if len(targets) > limits.TARGETS:
+        raise UsageError(f"{len(targets):,} targets are over the limit of {limits.TARGETS:,}")
+    return targets, lost
