@@ -16,10 +16,12 @@ _SHOWN_LINES = 10
 
 
 def headline(broadcast: Broadcast) -> str:
-    plan, queue = broadcast.record.plan, broadcast.record.command.queue
+    plan, command = broadcast.record.plan, broadcast.record.command
+    queue, wait = command.queue, command.due - command.sent
     targets = f"queue {queue}" if queue else counted(len(broadcast.targets), "node")
     waves = f" in {counted(len(plan.ends), 'wave')}" if plan else ""
-    return printable(f"{broadcast.command} → {targets}{waves}   id {broadcast.id}")
+    delay = f", delayed by {format_duration(wait / 1e6)}" if wait else ""
+    return printable(f"{broadcast.command} → {targets}{waves}{delay}   id {broadcast.id}")
 
 
 def wave_line(report: Report, number: int) -> str:

@@ -147,7 +147,8 @@ def judge_wave(
         return replace(judged, ending="skipped", reason=reason)
     if judged.released == len(plan.ends):
         return replace(judged, ending="finished")
-    if not next_is_live:  # a pause would protect nobody
+    # Nobody waits for nodes that have been away all along, unless it is to watch the canary.
+    if plan.ends[wave] >= plan.absent_from and not (next_is_live or is_canary):
         return judged
     return replace(
         judged, paused=progress.paused or plan.manual, resume_at=now + micros(plan.pause)

@@ -42,17 +42,24 @@ def open_retained(message: Message | None) -> tuple[Envelope, Command] | None:
     return (envelope, command) if command.kind == "retained" else None
 
 
-def install_retained(store: SqlStore, held: Message | None) -> None:
-    """Retain the command in `held`, unless a newer one has its place."""
-    if not (held and held.body and (opened := open_retained(held))):
-        return None
-    command = opened[1]
-    draft = Draft([topics.RETAINED], retained_key(command.handler, command.selector), held.body)
+def install_retained(store: SqlStore, payload_key: str) -> None:
+    """Retain the command that waits among the payloads, unless a newer one has its place."""
     while True:
-        replaced = get_retained(store, draft.key)
+        held = store.get(topics.PAYLOADS, payload_key, commands.ENVELOPE_BYTES)
+        if not (held and held.body and (opened := open_retained(held))):
+            return None
+        command = opened[1]
+        place = retained_key(command.handler, command.selector)
+        drafts = [Draft([topics.RETAINED], place, held.body)]
+        replaced = get_retained(store, place)
         if (old := open_retained(replaced)) and old[1].due >= command.due:
             return None
-        if store.put_if_unchanged(replaced, [draft]) if replaced else store.put_new([draft]):
+        # The place may be empty because it has been retained and cancelled since `held` was read.
+        if (
+            store.put_if_unchanged(replaced, drafts)
+            if replaced
+            else store.put_new(drafts, seen=held)
+        ):
             return retire(store, replaced, command.id)
 
 

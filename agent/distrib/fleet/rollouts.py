@@ -44,7 +44,8 @@ class Rollout:
         return self._change(self._next)
 
     def pause(self) -> Progress | None:
-        return self._change(lambda it: replace(it, paused=True))
+        waves = len(self._plan.ends)  # after the last there is nothing to hold back
+        return self._change(lambda it: replace(it, paused=it.released < waves))
 
     def resume(self) -> Progress | None:
         # Judged first, or a wave that has just ended would pause it again.
@@ -67,6 +68,9 @@ class Rollout:
                 return new
 
     def _next(self, progress: Progress) -> Progress:
+        # A node that is away during the delay has missed nothing yet.
+        if self._store.now() < self._record.command.not_before:
+            return progress
         if progress.judged < progress.released:
             results = self._wave_results(self._wave(progress.released - 1))
             if results is None:
@@ -118,7 +122,7 @@ class Rollout:
         if progress.ending in ("skipped", "cancelled"):
             withdraw(store, record, progress.ending, progress.reason)
         elif progress.successes and record.command.retain:
-            install_retained(store, store.get(held.topic, held.key, commands.ENVELOPE_BYTES))
+            install_retained(store, held.key)
         store.remove([row, held])
 
 
