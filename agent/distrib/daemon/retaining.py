@@ -93,13 +93,18 @@ class Retaining:
                 continue
             command, handler, args, _ = allowed
             if attempted < command.due + handler.repeatable and succeeded < command.due:
-                if self.retries[name].may_start:
+                if self.retries[name].may_start and self._is_current():
                     origin = f"retained {command.id}"
                     self.retries[name].delivery = self._local.start(
                         handler, args, origin, command.due
                     )
             elif not newest.refusal:
                 problems.set(subject, f"{command.id} has not succeeded here: send it again")
+
+    def _is_current(self) -> bool:
+        """One may have left the inbox because it was cancelled or replaced since the last read."""
+        heads = self._store.scan(topics.RETAINED, most_bytes=0)
+        return {(it.key, it.version) for it in heads} == self._judged.keys()
 
     def waiting_for(self) -> list[str]:
         return [
