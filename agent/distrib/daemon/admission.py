@@ -9,6 +9,7 @@ from distrib.errors import UsageError
 from distrib.fleet import commands, topics
 from distrib.fleet.commands import Command, Envelope, Kind
 from distrib.fleet.instances import owner_name
+from distrib.fleet.results import Result, Status
 from distrib.registry.sql.store import SqlStore
 from distrib.text import printable
 
@@ -25,12 +26,15 @@ class Admission:
         """Gives it a handler if it may run, and a result if it may not."""
         try:
             envelope = self._open(delivery)
-            if not self._answer_from_journal(delivery):
+            if self._is_stray(delivery):
+                delivery.stray = True
+                delivery.answer("rejected", "it is a copy of a task, or has been answered before")
+            elif not self._answer_from_journal(delivery):
                 self._authorise(delivery, envelope, kind)
                 self._check_crash(delivery)
         except UsageError as refusal:
             if delivery.message.owner:  # it may have run, whatever the config says now
-                delivery.answer("interrupted", _CRASHED)
+                _answer_for_owner(delivery, "interrupted", _CRASHED)
             else:
                 delivery.answer("rejected", printable(str(refusal)))
 
@@ -55,6 +59,13 @@ class Admission:
         delivery.name = delivery.command.handler[:200]
         return envelope
 
+    def _is_stray(self, delivery: Delivery) -> bool:
+        command = delivery.command
+        if not command or command.kind != "queue" or command.id != delivery.id:
+            return False
+        # Another worker may have run it, which this node's journal cannot tell.
+        return command.queue != delivery.queue or self._store.count(topics.results(command.id)) > 0
+
     def _answer_from_journal(self, delivery: Delivery) -> bool:
         # A bare name can be sent again under the same key, and is then a new command.
         if delivery.command is None and not delivery.message.owner:
@@ -74,9 +85,6 @@ class Admission:
         # A retry may come after any number of later tasks, and is harmless.
         if command and signed and not (delivery.queue and handler.repeatable):
             self._check_not_forgotten(delivery, command)
-        # Another worker may have run it, which this node's journal cannot tell.
-        if delivery.queue and command and self._store.count(topics.results(command.id)):
-            raise UsageError("it has been answered before")
         if command and (signed or command.retain):
             delivery.due = command.due
         delivery.handler = handler
@@ -101,14 +109,21 @@ class Admission:
     def _check_crash(self, delivery: Delivery) -> None:
         message, handler = delivery.message, delivery.handler
         assert handler
+        if delivery.queue and message.kill and not message.owner:
+            delivery.answer("cancelled", "it was cancelled between two attempts")
         if message.owner in (None, self._membership.incarnation):
             return
+        if not handler.repeatable or message.kill:
+            _answer_for_owner(delivery, "interrupted", _CRASHED)
         # The limit keeps a handler that takes the agent down from doing so for ever.
-        if not handler.repeatable or message.attempts >= handler.attempts or message.kill:
+        elif message.attempts >= handler.attempts and delivery.queue:
+            error = f"its worker died in attempt {message.attempts}, the last"
+            _answer_for_owner(delivery, "failed", error)
+        elif message.attempts >= handler.attempts:
             delivery.answer("interrupted", _CRASHED)
-            if delivery.queue and handler.repeatable and not message.kill:
-                delivery.answer(
-                    "failed", f"its worker died in attempt {message.attempts}, the last"
-                )
-            if delivery.queue and delivery.result:
-                delivery.result.instance = owner_name(message.owner or "")
+
+
+def _answer_for_owner(delivery: Delivery, status: Status, error: str) -> None:
+    """A task's result names the worker that had it, not the one that found it abandoned."""
+    worker = owner_name(delivery.message.owner or "") if delivery.queue else ""
+    delivery.result = Result(worker or delivery.instance, status, error=error)

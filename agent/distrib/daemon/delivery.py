@@ -31,6 +31,10 @@ class Delivery(Struct, eq=False):
     queue: str = ""
     #: Set if it goes back into that queue, for this many seconds, and its result is dropped.
     retry_in: float | None = None
+    #: A task whose lease has run out, and that another worker has taken.
+    overtaken: bool = False
+    #: A copy of a task. It is removed unanswered, or its result would count as the task's.
+    stray: bool = False
 
     @property
     def journal_name(self) -> str:

@@ -207,8 +207,9 @@ class Lanes:
             result.status, result.error = "interrupted", "the agent was stopped while it ran"
         for delivery in execution.deliveries:
             assert delivery.handler
-            if cut_short and delivery.handler.repeatable and not delivery.queue:
-                self._done(delivery)  # the next agent runs it again
+            runs_again = delivery.overtaken if delivery.queue else cut_short
+            if runs_again and delivery.handler.repeatable:
+                self._done(delivery)  # another worker, or the next agent, answers it
                 continue
             delivery.result = result
             if delivery.may_retry:

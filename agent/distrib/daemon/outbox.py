@@ -26,7 +26,8 @@ class Outbox:
 
     def add(self, delivery: Delivery) -> None:
         self.waiting.append(delivery)
-        self._unlogged.append(delivery)
+        if not delivery.stray:
+            self._unlogged.append(delivery)
 
     def flush(self) -> list[tuple[Delivery, bool]]:
         """Store one batch. Returns each delivery with whether its message was still there."""
@@ -36,6 +37,12 @@ class Outbox:
             released = self._store.release(retry.message, ready_at, TASK_HINT)
             self.waiting.remove(retry)
             return [(retry, released)]
+        if stray := next((it for it in self.waiting if it.stray), None):
+            removed = self._store.remove([stray.message])
+            self.waiting.remove(stray)
+            if removed:  # else it was the task itself, read just before another worker answered it
+                self._unlogged.append(stray)
+            return [(stray, bool(removed))]
         # A claim was fenced when it was made. It is also what marks a result worth a disk flush:
         # if any other is lost, its message is back in the inbox and is answered again.
         claimed = self.waiting[0].message.owner == me.incarnation
@@ -63,6 +70,7 @@ class Outbox:
         for delivery in self._unlogged:
             result, command = delivery.result, delivery.command
             assert result
+            task = {"queue": delivery.queue, "retry": delivery.retry_in is not None}
             (self._log.info if result.status == "ok" else self._log.warning)(
                 "command",
                 command=delivery.name,
@@ -71,8 +79,6 @@ class Outbox:
                 status=result.status,
                 duration=result.duration,
                 error=result.error,
-                **(
-                    {"queue": delivery.queue, "retry": delivery.may_retry} if delivery.queue else {}
-                ),
+                **(task if delivery.queue else {}),
             )
         self._unlogged.clear()

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from distrib.daemon.admission import Admission
 from distrib.daemon.connection import LONGEST_BACKOFF
@@ -11,6 +12,7 @@ from distrib.daemon.delivery import Delivery
 from distrib.daemon.lanes import Lanes
 from distrib.daemon.membership import Membership
 from distrib.fleet import topics
+from distrib.fleet.commands import TASK_HINT
 from distrib.fleet.instances import owner_name
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Message
@@ -37,6 +39,9 @@ class Queues:
         self._done = done
         self._held: dict[str, Delivery] = {}
         self._lost_a_race = self._has_recalled = self._kills_due = False
+        self._was_away = False
+        #: The versions of the messages whose claim has failed since the last heartbeat.
+        self._refused: set[int | None] = set()
         self._turns = 0
         self._take_at = 0.0
         self._patient_until = time.monotonic() + membership.lease
@@ -62,15 +67,18 @@ class Queues:
 
     def after_outage(self) -> None:
         """No worker could renew its leases meanwhile, so give all the time to come back."""
-        self._patient_until = time.monotonic() + self._me.lease + LONGEST_BACKOFF
+        self._was_away = True
+
+    def _end_killed(self) -> None:
+        for delivery in self._claimed():
+            if message := self._store.get(delivery.message.topic, delivery.id, most_bytes=0):
+                delivery.message.kill |= message.kill
+        self._lanes.end_killed()
+        self._kills_due = False
 
     def take(self) -> None:
         if self._kills_due:
-            for delivery in self._claimed():
-                if message := self._store.get(delivery.message.topic, delivery.id, most_bytes=0):
-                    delivery.message.kill = message.kill
-            self._lanes.end_killed()
-            self._kills_due = False
+            self._end_killed()
         if self.take_at > time.monotonic():
             return
         queues, take_at = self.topics, math.inf
@@ -79,16 +87,17 @@ class Queues:
         self._turns += 1  # so that a long queue starves no other
         for number in range(len(queues)):
             topic = queues[(self._turns + number) % len(queues)]
+            began = self._store.now()  # a task may become ready between the two reads
             self._take_from(topic)
             if self._room <= 0:
                 return
-            if (ready_at := self._store.next_ready(topic)) is not None:
+            if (ready_at := self._store.next_ready(topic, began)) is not None:
                 take_at = min(take_at, time.monotonic() + (ready_at - self._store.now()) / 1e6)
         self._take_at = take_at
 
     def _take_from(self, topic: str) -> None:
         wanted = self._room + _SPREAD * self._lost_a_race
-        found = [it for it, _ in zip(self._ready(topic, wanted), range(wanted), strict=False)]
+        found = list(islice(self._ready(topic, wanted), wanted))
         if self._lost_a_race:
             random.shuffle(found)
         self._lost_a_race = False
@@ -96,7 +105,8 @@ class Queues:
             delivery = self._delivery(message)
             self._admission.admit(delivery, "queue")
             if not delivery.result and (ready_at := delivery.ready_at) > self._store.now():
-                self._store.release(message, ready_at)  # its row has been changed to come early
+                # Its row has been changed to come early.
+                self._store.release(message, ready_at, TASK_HINT)
             else:
                 self._accept(delivery)
 
@@ -105,7 +115,11 @@ class Queues:
         while page := self._store.read(topic, after=after, limit=size):
             for message in page:
                 may_take = not message.owner or time.monotonic() > self._patient_until
-                if may_take and message.key not in self._held:
+                if (
+                    may_take
+                    and message.key not in self._held
+                    and message.version not in self._refused
+                ):
                     yield message
             if len(page) < size:
                 return
@@ -134,19 +148,29 @@ class Queues:
         return [it for it in self._held.values() if it.message.owner == self._me.incarnation]
 
     def renew(self) -> None:
-        """On each heartbeat."""
+        """On each heartbeat, also while the agent drains."""
+        if self._was_away:  # counted from the register's return, not from the last failure
+            self._patient_until = time.monotonic() + self._me.lease + LONGEST_BACKOFF
+            self._was_away = False
         for delivery in self._claimed():
             if not self._lanes.claim(delivery, fenced=False) and delivery.handler:
                 # Another worker has it now. One that is not repeatable is best left to finish.
+                delivery.overtaken = True
                 delivery.message.kill |= delivery.handler.repeatable
-        self._kills_due, self._take_at = True, 0
+        self._end_killed()
+        self._refused.clear()
+        self._take_at = 0
 
     def forget(self, delivery: Delivery) -> None:
         self._held.pop(delivery.id, None)
-        self._lost_a_race |= not delivery.result
+        if not delivery.result:
+            self._lost_a_race = True
+            # An agent that has lost its id fails every claim, and would try it again at once.
+            self._refused.add(delivery.message.version)
         self._take_at = 0
 
     def drop_waiting(self) -> None:
         for delivery in list(self._held.values()):
             if self._lanes.withdraw(delivery):
-                self.forget(delivery)
+                del self._held[delivery.id]
+        self._take_at = 0

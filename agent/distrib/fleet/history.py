@@ -52,6 +52,8 @@ def _entries(store: SqlStore, node: str | None, name: str | None) -> Iterator[En
         if name not in (None, command.handler) or (node and not _may_involve(store, record, node)):
             continue
         results = build_report(gather_facts(store, record)).results
+        if node and node not in results:
+            continue
         only = next(iter(results.values())) if len(results) == 1 else None
         yield Entry(
             command.id,
@@ -73,6 +75,9 @@ def _records(store: SqlStore) -> Iterator[Record]:
 
 
 def _may_involve(store: SqlStore, record: Record, node: str) -> bool:
-    if record.command.queue:
-        return store.get(topics.results(record.command.id), node, most_bytes=0) is not None
-    return node in record.targets
+    """Cheaper than a report."""
+    command = record.command
+    if not command.queue:
+        return node in record.targets
+    places = (topics.queue(command.queue), command.id), (topics.results(command.id), node)
+    return any(store.get_each(places, most_bytes=0))

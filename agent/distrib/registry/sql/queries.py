@@ -78,7 +78,8 @@ def select(link: type[Link], readable: bool, single: bool, newest: bool) -> sa.S
 
 
 def next_ready(link: type[Link]) -> sa.Select[Any]:
-    return sa.select(sa.func.min(_row.ready_at)).where(_IN_TOPIC, _row.ready_at > link.now)
+    since = sa.func.coalesce(_number("since"), link.now)
+    return sa.select(sa.func.min(_row.ready_at)).where(_IN_TOPIC, _row.ready_at > since)
 
 
 def count(link: type[Link]) -> sa.Select[Any]:

@@ -1,0 +1,171 @@
+"""A register in a SQL database: the operations that every store has."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from distrib import limits
+from distrib.config import Config
+from distrib.registry.sql import queries
+from distrib.registry.sql.address import Address
+from distrib.registry.sql.database import Database
+from distrib.registry.sql.link import Link, Params, Query, Reply, Step
+from distrib.registry.sql.wakeups import Wake, Wakeups
+from distrib.registry.store import FOREVER, Draft, Listener, Message, Store
+
+LAST = "\U0010ffff"
+_CLOCK_TRUSTED_NS = 1_000_000_000
+
+
+class BaseSqlStore(Store):
+    def __init__(self, database: Database, wakeups: Wakeups, name: str) -> None:
+        self.database = database
+        self.wakeups = wakeups
+        self.name = limits.check_name("register name", name, limits.REGISTER_BYTES)
+        self._clock: tuple[int, int] | None = None
+
+    @classmethod
+    def from_config(cls, config: Config, timeout: float = 30) -> Self:
+        database = Database(Address(config.url, config.folder), timeout)
+        return cls(database, Wakeups(database, config.register.wakeup), config.register.name)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def now(self) -> int:
+        """Carried forward for up to a second from the last time that the database told it."""
+        if not self._clock or time.monotonic_ns() - self._clock[1] > _CLOCK_TRUSTED_NS:
+            self._clock = int(self._one(queries.clock).rows[0][0]), time.monotonic_ns()
+        told, at = self._clock
+        return told + (time.monotonic_ns() - at) // 1000
+
+    def put(self, drafts: Sequence[Draft], wake: Wake | None = None) -> None:
+        self._write(wake or Wake([topic for it in drafts for topic in it.topics]), drafts)
+
+    def _write(
+        self,
+        wake: Wake,
+        replacing: Sequence[Draft] = (),
+        new: Sequence[Draft] = (),
+        seen: Message | None = None,
+    ) -> bool:
+        now = self.now()
+
+        def transaction(link: Link) -> bool:
+            if seen is not None:
+                params = self._at(seen, None) | {"new_version": new_version()}
+                if not link.begin(Step(link.compile(queries.lock), params)).changed:
+                    link.run([])
+                    return False
+            steps = [
+                link.put_step(self.name, [(it, _columns(it, now)) for it in drafts], replace)
+                for drafts, replace in ((new, False), (replacing, True))
+                if any(draft.topics for draft in drafts)
+            ]
+            link.run([*steps, *self.wakeups.in_transaction(link, self.name, wake)])
+            return True
+
+        if written := self.database.use(transaction):
+            self.wakeups.after_commit(self.name, wake)
+        return written
+
+    def read(
+        self, topic: str, *, key: str | None = None, after: str = "", limit: int = 100
+    ) -> list[Message]:
+        return self._select(topic, True, key, after, limit, limits.BODY_BYTES)
+
+    def _select(
+        self,
+        topic: str,
+        readable: bool,
+        key: str | None,
+        after: str,
+        limit: int,
+        most_bytes: int,
+        newest: bool = False,
+    ) -> list[Message]:
+        params: Params = {"at_key": key, "after": after, "limit": limit, "most_bytes": most_bytes}
+        variant = readable, key is not None, newest
+        return self._messages(topic, self._one(queries.select, *variant, in_topic=topic, **params))
+
+    def _messages(self, topic: str, reply: Reply) -> list[Message]:
+        if reply.rows:
+            self._clock = int(reply.rows[0][-1]), time.monotonic_ns()
+        return [
+            Message(
+                topic,
+                key.decode(errors="replace"),
+                body,
+                int(version),
+                bool(int(kill)),
+                int(ready),
+                int(expires),
+                int(touched),
+                owner and owner.decode(errors="replace"),
+                int(tries),
+            )
+            for key, body, version, kill, ready, expires, touched, owner, tries, _ in reply.rows
+        ]
+
+    def remove(self, messages: Sequence[Message]) -> list[Message]:
+        replies = self._each(queries.remove, (), [self._at(it, it.owner) for it in messages])
+        return [it for it, reply in zip(messages, replies, strict=True) if reply.changed]
+
+    def prune(self, limit: int = 1000, spare: str = LAST) -> int:
+        """Topics below `spare` keep their expired messages."""
+        rows = self._one(queries.expired, **below(spare), limit=limit).rows
+        due = [
+            Message(topic.decode(errors="replace"), key.decode(errors="replace"), None, int(seen))
+            for topic, key, seen in rows
+        ]
+        return len(self.remove(due))
+
+    def wake(self, topics: Sequence[str], hint: bytes = b"") -> None:
+        self._write(Wake(topics, hint))
+
+    def listen(self, topics: Sequence[str], shared: bool = False) -> Listener | None:
+        return self.wakeups.listen(self.name, topics, shared)
+
+    def _at(self, message: Message, holder: str | None) -> Params:
+        return {
+            "in_register": self.name,
+            "in_topic": message.topic,
+            "at_key": message.key,
+            "seen": message.version,
+            "holder": holder,
+        }
+
+    def _one(self, query: Query, *variant: bool, durable: bool = True, **params: object) -> Reply:
+        return self._each(query, variant, [{"in_register": self.name, **params}], durable)[0]
+
+    def _each(
+        self, query: Query, variant: tuple[bool, ...], rows: list[Params], durable: bool = True
+    ) -> list[Reply]:
+        def run(link: Link) -> list[Reply]:
+            statement = link.compile(query, *variant)
+            return link.run([Step(statement, params) for params in rows], durable)
+
+        return self.database.use(run) if rows else []
+
+
+def _columns(draft: Draft, now: int) -> Params:
+    return {
+        "key": draft.key,
+        "version": new_version(),
+        "kill": int(draft.kill),
+        "ready_at": draft.ready_at,
+        "expires_at": draft.expires_at,
+        "touched_at": now,
+        "purge_at": None if draft.owner or draft.expires_at == FOREVER else draft.expires_at,
+        "owner": draft.owner,
+        "attempts": 0,
+    }
+
+
+def new_version() -> int:
+    return int.from_bytes(os.urandom(7))
+
+
+def below(parent: str) -> Params:
+    return {"first": parent, "last": parent + LAST}
