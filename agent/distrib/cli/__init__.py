@@ -25,9 +25,11 @@ _COMMANDS = [
     "history",
     "forget",
     "ready",
+    "doctor",
     "migrate",
     "keygen",
     "demo",
+    "completion",
 ]
 
 

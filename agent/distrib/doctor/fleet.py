@@ -1,0 +1,122 @@
+"""What the registrations, retained commands and rollouts say about the fleet."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from distrib import __version__
+from distrib.doctor.findings import Finding, listed, note, ok, problem
+from distrib.errors import UsageError
+from distrib.fleet import commands, topics
+from distrib.fleet.commands import Command, Envelope
+from distrib.fleet.facts import as_progress
+from distrib.fleet.instances import Instance, read_instances, served_queues
+from distrib.fleet.retained import open_retained
+from distrib.handlers.handler import CLEAR_CACHE, PING
+from distrib.registry.sql.store import SqlStore
+from distrib.text import counted
+
+
+def check_fleet(store: SqlStore, own_key: str | None) -> Iterator[Finding]:
+    instances = read_instances(store)
+    present = [it for it in instances if it.state in ("live", "late")]
+    yield from _check_states(instances)
+    if present:
+        yield from _check_ids(present)
+        yield _check_versions(present)
+    for text, names in _grouped((p, it.id) for it in present for p in it.registration.problems):
+        fix = "see the agent's log, and run `distrib doctor` there"
+        yield problem("nodes", f"{listed(names)}: {text}", fix)
+    signed = [it for it in present if own_key and it.registration.keys]
+    if wary := [it.id for it in signed if own_key not in it.registration.keys]:
+        fix = "add its .pub to their trusted_keys, if this sender is meant for them"
+        yield note("keys", f"the key {own_key} is not trusted by {listed(wary)}", fix)
+    yield from _check_retained(store, present)
+    for row in store.scan(topics.ROLLOUTS):
+        if (progress := as_progress(row)) and progress.is_held:
+            fix = f"distrib resume {row.key}, or distrib cancel {row.key}"
+            yield note("rollouts", f"{row.key} is paused after wave {progress.released}", fix)
+    served = served_queues(instances)
+    for topic, count in store.count_below(topics.QUEUES).items():
+        if (queue := topics.last_part(topic)) not in served:
+            message = f"no live node serves {queue}, which holds {counted(count, 'task')}"
+            yield problem("queues", message, f"add {queue} to instance.queues on a node")
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, list[str]]]:
+    groups = defaultdict(list)
+    for key, name in pairs:
+        groups[key].append(name)
+    return sorted(groups.items())
+
+
+def _check_states(instances: list[Instance]) -> Iterator[Finding]:
+    by_state = dict(_grouped((it.state, it.id) for it in instances))
+    if live := by_state.get("live"):
+        yield ok("nodes", f"{counted(len(live), 'node')} live")
+    else:
+        yield note("nodes", "no node is live", "start `distrib agent`, or check register.name")
+    fix = "start its agent, or `distrib forget ID` if the machine is gone"
+    if late := by_state.get("late"):
+        yield problem("nodes", f"late: {listed(late)}", fix)
+    if lost := by_state.get("lost"):
+        yield note("nodes", f"lost: {listed(lost)}", fix)
+
+
+def _check_ids(present: list[Instance]) -> Iterator[Finding]:
+    clones = _grouped((name, it.id) for it in present if (name := it.registration.clone_of))
+    for name, others in clones:
+        message = f"more than one machine has the id {name}: also {listed(others)}"
+        yield problem("ids", message, "give each its own instance.id, and restart their agents")
+    if not clones:
+        yield ok("ids", "no conflicts")
+
+
+def _check_versions(present: list[Instance]) -> Finding:
+    versions = _grouped((it.registration.version, it.id) for it in present)
+    if len(versions) > 1:
+        mixed = "; ".join(f"{version} on {listed(names)}" for version, names in versions)
+        return problem("versions", f"mixed versions: {mixed}", "upgrade the older nodes")
+    message = f"every node runs {versions[0][0]}"
+    if versions[0][0] != __version__:
+        return note("versions", f"{message}, and this is {__version__}", "upgrade the older side")
+    return ok("versions", message)
+
+
+def _check_retained(store: SqlStore, present: list[Instance]) -> Iterator[Finding]:
+    rows = store.scan(topics.RETAINED, most_bytes=commands.ENVELOPE_BYTES)
+    opened = sorted(filter(None, map(open_retained, rows)), key=lambda it: -it[1].due)
+    judged: set[tuple[str, str]] = set()  # per handler, a node runs only the newest
+    refusals = 0
+    for envelope, command in opened:
+        try:
+            matches = command.selector.matcher()
+        except UsageError:
+            continue
+        targets = [
+            it
+            for it in present
+            if (command.handler, it.id) not in judged and matches(it.id, it.registration)
+        ]
+        judged |= {(command.handler, it.id) for it in targets}
+        reasons = ((why, it.id) for it in targets if (why := _refusal(envelope, command, it)))
+        for why, names in _grouped(reasons):
+            refusals += 1
+            message = f"{command.handler} ({command.id}) would not run on {listed(names)}: {why}"
+            fix = f"correct their config, or send it again with --retain, or cancel {command.id}"
+            yield problem("retained", message, fix)
+    if opened and not refusals:
+        yield ok(
+            "retained", f"no node lacks the handler or key for {counted(len(opened), 'command')}"
+        )
+
+
+def _refusal(envelope: Envelope, command: Command, node: Instance) -> str | None:
+    if command.handler not in node.registration.handlers:
+        return "no such handler"
+    # A node may waive or demand signatures on others; if it refuses, it says so as a problem.
+    may_be_unsigned = not command.args and (
+        command.handler in (PING, CLEAR_CACHE) or not envelope.key
+    )
+    if may_be_unsigned or envelope.key in node.registration.keys:
+        return None
+    return f"its key {envelope.key} is not trusted" if envelope.key else "it is not signed"

@@ -1,0 +1,68 @@
+"""The files that hold secrets, and those that decide what a node runs."""
+
+import os
+import shlex
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from distrib.config import Config, secret_file
+from distrib.doctor.findings import Finding, note, ok, problem
+from distrib.errors import ConfigError
+from distrib.fleet.signing import Signer
+from distrib.registry.sql.address import Address
+
+
+def sender_fingerprint(config: Config) -> str | None:
+    key = config.security.signing_key
+    try:
+        return Signer(secret_file(key)).fingerprint if key else None
+    except ConfigError:
+        return None
+
+
+def check_key_files(config: Config) -> Iterator[Finding]:
+    if key := config.security.signing_key:
+        try:
+            yield ok("keys", f"commands are signed with {Signer(secret_file(key)).fingerprint}")
+        except ConfigError as error:
+            fix = "correct security.signing_key, or make a pair with `distrib keygen`"
+            yield problem("keys", str(error), fix)
+    for secret, holds in ((key, "a private key"), (config.register.url_file, "the database's URL")):
+        if secret and _mode(secret) & stat.S_IROTH:
+            yield problem("keys", f"every user can read {secret}, {holds}", _chmod("o-rwx", secret))
+    if config.path and _holds_password(config) and _mode(config.path) & stat.S_IROTH:
+        message = f"every user can read {config.path}, and register.url holds a password"
+        yield note("keys", message, "move the URL to a register.url_file of mode 600")
+    for path in dict.fromkeys(filter(None, [key, *_deciding_files(config)])):
+        if _mode(path) & stat.S_IWOTH:
+            yield problem("keys", f"every user can change {path}", _chmod("o-w", path))
+
+
+def _deciding_files(config: Config) -> Iterator[Path]:
+    if config.path:
+        yield from (config.path, config.folder / "conf.d", *config.folder.glob("conf.d/*.toml"))
+    yield from config.security.trusted_keys
+    for table in config.handlers.values():
+        own = table.data.get("trusted_keys", [])
+        for name in own if isinstance(own, list) else [own]:
+            yield config.folder / os.path.expanduser(str(name))
+
+
+def _holds_password(config: Config) -> bool:
+    try:
+        url = Address(config.register.url or "", config.folder).url
+    except ConfigError:
+        return False
+    return bool(url.password or "password" in url.query)
+
+
+def _mode(path: Path) -> int:
+    try:
+        return path.stat().st_mode
+    except (OSError, ValueError):  # whoever reads the file reports that
+        return 0
+
+
+def _chmod(change: str, path: Path) -> str:
+    return f"chmod {change} {shlex.quote(str(path))}"

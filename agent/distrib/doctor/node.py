@@ -1,0 +1,133 @@
+"""Whether an agent of this process's user could start, and its handlers do their work.
+
+Run as a module, it prints its findings for a doctor that runs as another user.
+"""
+
+import os
+import pwd
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from distrib.config import Config
+from distrib.daemon.policy import Schedule
+from distrib.doctor.findings import Finding, ok, problem
+from distrib.errors import DistribError
+from distrib.fleet.signing import TrustedKeys
+from distrib.handlers import Handler, HandlerTable, Host
+from distrib.handlers.handler import PING
+from distrib.registry.sql.address import Address
+from distrib.settings import Table
+
+
+def check_node(config: Config) -> Iterator[Finding]:
+    user = _user_name()
+    try:
+        state, name = config.state_folder, config.instance_id
+    except DistribError as error:
+        yield problem("config", str(error), "correct instance.id or instance.cloud_data")
+        state, name = config.state_root, "unknown"
+    yield _check_state(state, user)
+    protected = _protected(config)
+    with closing(Host(config.folder, state, name, protected, lambda *_: None)) as host:
+        # One at a time, so that a bad handler does not hide the others.
+        handlers: list[Handler] = []
+        for name, table in {PING: Table({}, config.folder), **config.handlers}.items():
+            try:
+                handlers.append(HandlerTable({name: table}, host)[name])
+            except DistribError as error:
+                yield problem("handlers", str(error), "correct it, or the agent will not start")
+        own_keys = [key for it in handlers for key in it.trusted_keys or ()]
+        protected += own_keys
+        for key in dict.fromkeys([*config.security.trusted_keys, *own_keys]):
+            try:
+                TrustedKeys([key])
+            except DistribError as error:
+                yield problem("keys", str(error), f"put a sender's .pub there, for {user} to read")
+        for handler in handlers:
+            yield from _check_handler(handler, config, user)
+        yield from _check_schedules(config, handlers, host)
+
+
+def _check_schedules(config: Config, sound: list[Handler], host: Host) -> Iterator[Finding]:
+    names = {it.name for it in sound}
+    table = HandlerTable({k: v for k, v in config.handlers.items() if k in names}, host)
+    broken = [name for name in config.handlers if name not in names]
+    for entry in config.schedule:
+        if entry.data.get("command") not in broken:
+            try:
+                Schedule(entry, table)
+            except DistribError as error:
+                yield problem("schedule", str(error), "correct it, or the agent will not start")
+
+
+def _check_handler(handler: Handler, config: Config, user: str) -> Iterator[Finding]:
+    name, own_keys = handler.name, handler.trusted_keys
+    reasons = handler.check()
+    for reason in reasons:
+        fallback = f"correct [handlers.{name}], or give {user} access"
+        message, colon, fix = reason.rpartition(": ")
+        if not colon or not fix.startswith(_ADVICE):
+            message, fix = reason, fallback
+        yield problem("handlers", f"{name}, checked as {user}: {message}", fix)
+    if handler.signed and not (config.security.trusted_keys if own_keys is None else own_keys):
+        message = f"{name} needs a signature, and trusts no key"
+        yield problem("handlers", message, "add the sender's .pub to security.trusted_keys")
+    elif not reasons and name != PING:
+        yield ok("handlers", f"{name}, checked as {user}")
+
+
+#: How a reason's last clause starts if it is a fix.
+_ADVICE = (
+    "add ",
+    "correct ",
+    "create ",
+    "give ",
+    "install ",
+    "let ",
+    "mount ",
+    "remove ",
+    "run ",
+    "set ",
+)
+
+
+def _check_state(folder: Path, user: str) -> Finding:
+    nearest = next(it for it in (folder, *folder.parents) if os.path.exists(it))
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
+        return ok("state", f"{user} can write to {folder}")
+    fix = f"give {user} that folder, or set instance.state_dir"
+    return problem("state", f"{user} cannot write to {folder}", fix)
+
+
+def _protected(config: Config) -> list[Path]:
+    try:
+        database = Address(config.url, config.folder).file
+    except DistribError:
+        database = None
+    keys = config.security.signing_key, *config.security.trusted_keys
+    return [path for path in (config.path, config.register.url_file, database, *keys) if path]
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return f"user {os.geteuid()}"
+
+
+def _main(path: str) -> None:
+    try:
+        findings = list(check_node(Config(path)))
+    except DistribError as error:
+        findings = [problem("config", str(error), f"let {_user_name()} read it")]
+    for finding in findings:  # a file name need not be text
+        finding.message = finding.message.encode(errors="backslashreplace").decode()
+    sys.stdout.buffer.write(msgspec.json.encode(findings))
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,107 @@
+"""Checks a node as its agent would meet it: root can do much that the service cannot."""
+
+import grp
+import os
+import pwd
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from distrib.config import SYSTEM_FILE, Config
+from distrib.doctor.findings import Finding, note, problem
+from distrib.doctor.node import check_node
+from distrib.errors import UsageError
+
+_PROPERTIES = "LoadState,User,Group,SupplementaryGroups,AmbientCapabilities,MainPID"
+_TIMEOUT = 300
+
+
+class Service(Struct):
+    user: str
+    group: str = ""
+    groups: list[str] = []
+    capabilities: list[str] = []
+    is_unit: bool = False
+    #: Of the running agent, whose view of the file system is the sandbox's.
+    pid: int = 0
+
+
+def find_service(config: Config, user: str | None) -> Service | None:
+    if user is not None:
+        try:
+            uid = _account(user).pw_uid
+        except (KeyError, ValueError):
+            raise UsageError(f"there is no user {user!r:.60}") from None
+        if os.geteuid() not in (0, uid):
+            raise UsageError(f"only root can check as {user}")
+        return None if uid == os.geteuid() else Service(user)
+    if config.path != SYSTEM_FILE:
+        return None
+    try:
+        argv = ["systemctl", "show", f"--property={_PROPERTIES}", "distrib.service"]
+        return parse_unit(subprocess.run(argv, capture_output=True, text=True, timeout=10).stdout)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
+
+def parse_unit(shown: str) -> Service | None:
+    unit = dict(line.partition("=")[::2] for line in shown.splitlines())
+    if unit.get("LoadState") != "loaded":
+        return None
+    return Service(
+        unit.get("User") or "root",
+        unit.get("Group", ""),
+        unit.get("SupplementaryGroups", "").split(),
+        unit.get("AmbientCapabilities", "").split(),
+        True,
+        int(unit.get("MainPID") or 0),
+    )
+
+
+def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
+    if os.geteuid() != 0:
+        yield note("handlers", f"not checked as the service, {service.user}", "run this as root")
+        yield from check_node(config)
+        return
+    if service.is_unit and not service.pid:
+        message = "distrib.service is not running, so its sandbox was not checked"
+        yield problem("service", message, "systemctl start distrib; see journalctl -u distrib")
+    try:
+        env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": _account(service.user).pw_dir}
+        if service.is_unit:
+            env["STATE_DIRECTORY"] = "/var/lib/distrib"
+        argv = [*_become(service), sys.executable, "-I", "-m", "distrib.doctor.node"]
+        done = subprocess.run(
+            [*argv, str(config.path)], env=env, cwd="/", capture_output=True, timeout=_TIMEOUT
+        )
+        if done.returncode == 0:
+            yield from msgspec.json.decode(done.stdout, type=list[Finding])
+            return
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    except (OSError, KeyError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
+        cause = str(error)
+    fix = f"install util-linux, and see that {service.user} exists and can run {sys.executable}"
+    yield problem("handlers", f"cannot check as {service.user}: {cause}", fix)
+
+
+def _become(service: Service) -> list[str]:
+    account = _account(service.user)
+    gid = _gid(service.group) if service.group else account.pw_gid
+    groups = {*os.getgrouplist(account.pw_name, gid), *map(_gid, service.groups)}
+    argv = ["nsenter", f"--target={service.pid}", "--mount"] if service.pid else []
+    argv += ["setpriv", f"--reuid={account.pw_uid}", f"--regid={gid}"]
+    argv.append(f"--groups={','.join(map(str, groups))}")
+    if kept := ",".join(f"+{it.removeprefix('cap_')}" for it in service.capabilities):
+        argv += [f"--inh-caps={kept}", f"--ambient-caps={kept}"]
+    return argv
+
+
+def _account(user: str) -> pwd.struct_passwd:
+    return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+
+
+def _gid(group: str) -> int:
+    return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
