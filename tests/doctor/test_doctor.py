@@ -71,12 +71,13 @@ def test_every_local_fault_is_named_while_the_database_is_down(sqlite_cluster):
         start=False,
         register={"url": f"postgresql://app:s3cret@{HOST}:{port.number}/app"},
         security={"signing_key": cluster.signing_key},
-        schedule=[{"cron": "61 * * * *", "command": "ping", "on": "each"}],
+        schedule=[{"cron": f"{it} * * * *", "command": "ping", "on": "each"} for it in (61, 1, 1)],
         handlers={"a": {"rnu": ["true"]}, "b": {"run": ["./absent"]}, "c": {"clear": ["gone"]}},
     )
     problems = doctor(cluster, "-c", node.config)
     port.release()
     assert problems.keys() == {"connection", "keys", "handlers", "schedule"}
+    assert all(it in problems["schedule"] for it in ("schedule.1.cron", "schedule.3: it repeats"))
     assert all(it in problems["keys"] for it in ("chmod o-rwx", "chmod o-w"))
     assert all(it in problems["handlers"] for it in ("rnu", "./absent", "gone"))
 

@@ -56,10 +56,13 @@ def _check_schedules(config: Config, sound: list[Handler], host: Host) -> Iterat
     names = {it.name for it in sound}
     table = HandlerTable({k: v for k, v in config.handlers.items() if k in names}, host)
     broken = [name for name in config.handlers if name not in names]
+    seen = set()
     for entry in config.schedule:
         if entry.data.get("command") not in broken:
             try:
-                Schedule(entry, table)
+                if (key := Schedule(entry, table).key) in seen:
+                    raise entry.error("it repeats an earlier entry")
+                seen.add(key)
             except DistribError as error:
                 yield problem("schedule", str(error), "correct it, or the agent will not start")
 
