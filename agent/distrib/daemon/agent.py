@@ -21,6 +21,7 @@ from distrib.daemon.outbox import Outbox
 from distrib.daemon.policy import Policy
 from distrib.daemon.queues import Queues
 from distrib.daemon.retaining import Retaining
+from distrib.daemon.schedules import Schedules
 from distrib.daemon.state import lock_state_folder
 from distrib.daemon.status import Status
 from distrib.daemon.stopping import Stopping
@@ -62,6 +63,7 @@ class Agent:
         self._retaining = Retaining(store, me, journal, local)
         self._chores = Chores(store, me)
         self._timers = Timers(self.mailbox)
+        self._schedules = Schedules(store, me, local, self._timers, log)
         self._status = Status(me, connection, inbox, lanes, systemd)
         self.stopping = Stopping(lanes, self._outbox, connection)
         self._beat_due = True
@@ -105,11 +107,13 @@ class Agent:
         self._me.policy, self._host.protected = policy, policy.protected
         policy.handlers.start()
         self._timers.every("heartbeat", self._config.instance.heartbeat, self._on_heartbeat)
+        self._schedules.adopt(policy.schedules)
         self._start_over()
         self._arm_poll()
 
     def _start_over(self) -> None:
-        self._inbox.drop_waiting()
+        with self._schedules.keeping_runs():
+            self._inbox.drop_waiting()
         self._queues.drop_waiting()
         self._joining.retry_now()
         self._retaining.start_over()
@@ -131,6 +135,7 @@ class Agent:
         self._systemd.feed_watchdog()
         self.mailbox.wait(self._next_turn() - time.monotonic(), connection.fileno())
         self._timers.follow_clock()
+        self._schedules.look()
 
     def _work(self) -> None:
         inbox, working = self._inbox, not self.stopping.begun
@@ -150,6 +155,7 @@ class Agent:
         self._joining.advance(may_start=working)
         if working:
             self._retaining.advance()
+            self._schedules.advance()
             self._chores.do()
         # Wake-ups that came during a query have left the socket already.
         self._take_hints()

@@ -15,7 +15,7 @@ from distrib.fleet.results import Result
 from distrib.handlers import Handler
 from distrib.registry.keys import make_key
 from distrib.registry.sql.store import SqlStore
-from distrib.registry.store import Draft, Message
+from distrib.registry.store import Draft
 
 _LONGEST_PAUSE = 60
 
@@ -33,9 +33,12 @@ class LocalRuns:
         origin: str,
         retained_due: int = 0,
         along: Sequence[Draft] = (),
-        seen: Message | None = None,
+        recorded: dict[str, Any] | None = None,
     ) -> Delivery | None:
-        """`along` is stored with it, unless `seen` has changed: then nothing starts."""
+        """`along` are new messages to store with it: if one exists already, nothing starts.
+
+        `recorded` are the arguments that the history shows, without the handler's defaults.
+        """
         store, me = self._store, self._membership
         now = store.now()
         keep_until = now + micros(me.policy.config.register.retention)
@@ -45,8 +48,9 @@ class LocalRuns:
         # it is answered as interrupted.
         body = commands.seal(command, None)
         message = Draft([me.inbox], command.id, body, expires_at=keep_until, owner=me.incarnation)
+        command.args = recorded or {}
         record = Record(records.FORMAT, command, [me.id]).draft()
-        if not store.put_new([record, message], along, seen=seen):
+        if not store.put_new([*along, record, message]):
             return None
         stored = store.get(me.inbox, command.id)
         if stored is None:

@@ -4,14 +4,26 @@ import logging
 import random
 import time
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from apscheduler.executors.debug import DebugExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.date import DateTrigger
 from apscheduler.triggers.interval import IntervalTrigger
 
 from distrib.daemon.mailbox import Event, Mailbox
 
-_CLOCK_STEP = 0.5
+CLOCK_STEP = 0.5
+
+
+class _Interval(IntervalTrigger):  # type: ignore[misc]
+    """APScheduler lists every run that a step forward has passed over, and holds its lock
+    meanwhile: minutes, for a host that boots in 1970. This one leaves them out."""
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> Any:
+        if previous_fire_time and previous_fire_time + self.interval < now:
+            previous_fire_time = now
+        return super().get_next_fire_time(previous_fire_time, now)
 
 
 class Timers:
@@ -33,7 +45,7 @@ class Timers:
         """Each agent starts at a random phase, and drifts, so that a fleet spreads its load."""
         self._intervals[name] = seconds, event
         first = datetime.now(UTC) + timedelta(seconds=seconds * random.uniform(0.2, 1))
-        trigger = IntervalTrigger(seconds=seconds * 0.95, jitter=seconds * 0.1, timezone=UTC)
+        trigger = _Interval(seconds=seconds * 0.95, jitter=seconds * 0.1, timezone=UTC)
         self._scheduler.add_job(
             self._mailbox.post,
             trigger,
@@ -43,6 +55,13 @@ class Timers:
             replace_existing=True,
         )
 
+    def at(self, name: str, when: float, event: Event) -> None:
+        """Once, when the wall clock reaches `when`. It replaces an earlier one of that name."""
+        trigger = DateTrigger(datetime.fromtimestamp(when, UTC), timezone=UTC)
+        self._scheduler.add_job(
+            self._mailbox.post, trigger, [event], id=name, replace_existing=True
+        )
+
     def cancel(self, name: str) -> None:
         if self._intervals.pop(name, None):
             self._scheduler.remove_job(name)
@@ -50,7 +69,7 @@ class Timers:
     def follow_clock(self) -> None:
         """APScheduler follows the wall clock: set back an hour, it would sleep for an hour."""
         offset = _wall_offset()
-        if abs(offset - self._offset) > _CLOCK_STEP:
+        if abs(offset - self._offset) > CLOCK_STEP:
             self._offset = offset
             for name, (seconds, event) in list(self._intervals.items()):
                 self.every(name, seconds, event)
