@@ -52,3 +52,13 @@ def test_a_cancelled_retained_command_runs_neither_where_it_waited_nor_later(sql
     newcomer = catch_up(cluster.node("web-2", DEPLOY))
     assert (node.lines(), newcomer.lines()) == ([], [])
     assert statuses(retained) == {"web-1": "cancelled"}
+
+
+def test_kill_reaches_an_agent_that_drains(sqlite_cluster):
+    node = sqlite_cluster.node(handlers={"work": gated()}, instance={"drain": "10m"})
+    broadcast = sqlite_cluster.fleet.broadcast("work")
+    node.wait_at_gate()
+    node.process.terminate()
+    wait_for(lambda: node.events("stopping"))
+    assert sqlite_cluster.fleet.cancel(broadcast.id, kill=True).running == []
+    assert statuses(broadcast) == {"web-1": "cancelled"}

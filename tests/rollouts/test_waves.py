@@ -15,7 +15,7 @@ def outcome(broadcast):
 
 
 def is_over(broadcast):
-    return broadcast.report().rollout.state == "over"
+    return broadcast.report().rollout.state in ("over", "stopped")
 
 
 def start(cluster, *args):
@@ -195,3 +195,16 @@ def test_no_mode_exits_0_for_no_match_failure_silence_or_a_lost_database(cluster
         cli.send_signal(signal.SIGCONT)
     assert codes(waiting) == [5] * 3
     assert all("It was sent" in cli.stdout.read() for cli in waiting)
+
+
+def test_a_rollout_that_stopped_fails_even_if_its_silent_node_answers_later(sqlite_cluster):
+    node = sqlite_cluster.node(handlers={"work": gated()}, instance={"heartbeat": 0.2})
+    rollout = sqlite_cluster.fleet.broadcast("work", batch=1, retain=True)
+    node.wait_at_gate()
+    node.signal(signal.SIGSTOP)
+    assert rollout.wait(30).rollout.state == "stopped"
+    node.open_gate()
+    node.signal(signal.SIGCONT)
+    wait_for(lambda: outcome(rollout) == "ok")
+    done = sqlite_cluster.cli("status", rollout.id)
+    assert done.returncode == 1 and "Stopped: the rollout stopped at web-1" in done.stdout

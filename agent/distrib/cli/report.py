@@ -39,6 +39,8 @@ def rollout_line(report: Report) -> str | None:
     rollout = report.rollout
     if not rollout or rollout.state == "over":
         return None
+    if rollout.reason is not None:
+        return printable(f"Stopped: {rollout.reason}.")
     place = f"wave {rollout.wave} of {len(rollout.waves)}"
     if rollout.state == "paused":
         return f"Paused after {place}. Go on with: distrib resume {report.id}"

@@ -140,7 +140,7 @@ class Agent:
     def _work(self) -> None:
         inbox, working = self._inbox, not self.stopping.begun
         if self._beat_due:
-            self._beat() if working else self._me.renew()
+            self._beat() if working else self._beat_while_draining()
             self._queues.renew()
             self._beat_due = False
         self._take_hints()
@@ -175,6 +175,10 @@ class Agent:
             self._log.info(
                 "ready", version=__version__, register=register, wakeups=connection.wakes
             )
+
+    def _beat_while_draining(self) -> None:
+        self._me.renew()
+        self._inbox.look_for_kills()
 
     def _arm_poll(self) -> None:
         if self._connection.wakes:

@@ -51,7 +51,9 @@ class Inbox:
         seen = time.monotonic()
         # Reading a long backlog again for each new command would leave no time to run it.
         self._rested_at = seen + min(len(messages) * 0.0001, 1)
-        self._drop_changed({message.key: message for message in messages}, began)
+        present = {message.key: message for message in messages}
+        self._end_killed(present)
+        self._drop_changed(present, began)
         read_at = seen + 1 if len(messages) == _MOST_HELD else math.inf
         for message in messages:
             if message.key in self._held:
@@ -70,15 +72,22 @@ class Inbox:
         self.read_at = read_at
         self.is_complete = read_at > 0 and len(messages) < _MOST_HELD
 
+    def look_for_kills(self) -> None:
+        """For an agent that drains, and so reads nothing new."""
+        messages = self._store.scan(self._membership.inbox, limit=_MOST_HELD, most_bytes=0)
+        self._end_killed({message.key: message for message in messages})
+
+    def _end_killed(self, present: dict[str, Message]) -> None:
+        for delivery in self._lanes.running():
+            if self.has(delivery) and delivery.id in present:
+                delivery.message.kill = present[delivery.id].kill
+        self._lanes.end_killed()
+
     def _early_by(self, delivery: Delivery) -> float:
         return (delivery.ready_at - self._store.now()) / 1e6
 
     def _drop_changed(self, present: dict[str, Message], seen: float) -> None:
         """A message that waits in a lane may since have been cancelled, or sent anew."""
-        for delivery in self._lanes.running():
-            if self.has(delivery) and delivery.id in present:
-                delivery.message.kill = present[delivery.id].kill
-        self._lanes.end_killed()
         for delivery in list(self._lanes.waiting()):
             message = present.get(delivery.id)
             if message and message.version == delivery.message.version:

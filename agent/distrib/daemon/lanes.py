@@ -164,6 +164,8 @@ class Lanes:
         except OSError as error:
             problem = f"not started: cannot write to {self._journal.path}: {error.strerror}"
             delivery.answer("failed", problem)
+            if delivery.queue and delivery.message.attempts < delivery.handler.attempts:
+                delivery.retry_in = 0  # another worker's disk may be sound
             return False
         return True
 

@@ -43,7 +43,7 @@ class Queues:
         #: The versions of the messages whose claim has failed since the last heartbeat.
         self._refused: set[int | None] = set()
         self._turns = 0
-        self._take_at = 0.0
+        self._take_at = self._resting_until = 0.0
         self._patient_until = time.monotonic() + membership.lease
 
     @property
@@ -57,7 +57,7 @@ class Queues:
     @property
     def take_at(self) -> float:
         """When to look for tasks next, by the monotonic clock."""
-        return self._take_at if self._room > 0 else math.inf
+        return max(self._take_at, self._resting_until) if self._room > 0 else math.inf
 
     def expect_tasks(self) -> None:
         self._take_at = 0
@@ -167,6 +167,9 @@ class Queues:
             self._lost_a_race = True
             # An agent that has lost its id fails every claim, and would try it again at once.
             self._refused.add(delivery.message.version)
+        elif delivery.retry_in is not None and not delivery.result.started:
+            # It cannot write its journal, and would fail the whole queue in no time.
+            self._resting_until = time.monotonic() + self._me.lease
         self._take_at = 0
 
     def drop_waiting(self) -> None:

@@ -24,6 +24,8 @@ def gather_facts(store: SqlStore, record: Record) -> Facts:
     released = record.plan.start_of(progress.released) if record.plan and progress else None
     facts = _gather(store, record, record.addressees[:released], whole=True)
     facts.progress = progress
+    if record.plan and not progress:
+        facts.stopped = as_progress(store.get(topics.STOPPED, record.command.id))
     return facts
 
 

@@ -132,6 +132,6 @@ class Housekeeper:
     def _forget(self, message: Message, record: Record | None) -> None:
         key = (record and record.key) or message.key
         # The record goes first, so that no report is made of half the results.
-        extras = [Message(topics.KEYS, key, None), Message(topics.PAYLOADS, message.key, None)]
-        self._store.remove([message, *extras])
+        extras = [Message(it, message.key, None) for it in (topics.PAYLOADS, topics.STOPPED)]
+        self._store.remove([message, Message(topics.KEYS, key, None), *extras])
         self._store.remove_topics([topics.results(message.key)])

@@ -25,15 +25,19 @@ class Facts(Struct):
     instances: Mapping[str, Instance] = {}
     #: Of a rollout that is not over.
     progress: Progress | None = None
+    #: Of one that has ended without finishing.
+    stopped: Progress | None = None
 
 
 class RolloutReport(Struct):
     #: `waiting` is a timed pause; `paused` lasts until somebody resumes it.
-    state: Literal["running", "waiting", "paused", "over"]
+    state: Literal["running", "waiting", "paused", "stopped", "over"]
     waves: list[list[str]]
     #: The newest wave that has been released, counting from 1. None once it is over.
     wave: int | None = None
     resumes: datetime | None = None
+    #: Why it has stopped.
+    reason: str | None = None
 
 
 class Report(Struct):
@@ -92,7 +96,7 @@ def build_report(facts: Facts, ignore_late: bool = False) -> Report:
         results=results,
         lost=record.lost,
         # Until a rollout is over, its command has not been retained.
-        exit_code=exit_code or (3 if facts.progress else 0),
+        exit_code=1 if facts.stopped else exit_code or (3 if facts.progress else 0),
         done=_is_done(facts, results),
         as_of=moment(facts.now),
         queue=command.queue or None,
@@ -141,6 +145,8 @@ def _rollout(facts: Facts) -> RolloutReport | None:
     if not plan:
         return None
     waves = plan.waves(facts.record.targets)
+    if facts.stopped:
+        return RolloutReport("stopped", waves, reason=facts.stopped.reason)
     if not progress:
         return RolloutReport("over", waves)
     if progress.paused:

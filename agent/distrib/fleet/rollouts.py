@@ -121,6 +121,9 @@ class Rollout:
         held = Message(topics.PAYLOADS, retained_payload_key(record.command.id), None)
         if progress.ending in ("skipped", "cancelled"):
             withdraw(store, record, progress.ending, progress.reason)
+            # A silent node may yet answer ok, and the results alone would then show no failure.
+            ending = replace(progress_draft(record, progress), topics=[topics.STOPPED])
+            store.put([ending], Wake(()))
         elif progress.successes and record.command.retain:
             install_retained(store, held.key)
         store.remove([row, held])

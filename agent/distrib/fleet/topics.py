@@ -10,6 +10,8 @@ RETAINED = "/distrib/retained/"
 QUEUES = "/distrib/queues/"
 #: How far each unfinished rollout has come.
 ROLLOUTS = "/distrib/rollouts/"
+#: How each rollout ended that did not finish.
+STOPPED = "/distrib/stopped/"
 #: The ticks that some node has fired, of the schedules that only one may.
 TICKS = "/distrib/ticks/"
 #: Commands that are too large to copy into each inbox, or that wait for their wave.
