@@ -9,6 +9,7 @@ from distrib.errors import (
     NoTargetsError,
     NotFoundError,
     RegisterError,
+    UnroutableError,
     UsageError,
 )
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from distrib.fleet.reports import Report
     from distrib.fleet.results import Result
     from distrib.fleet.watching import Broadcast
+    from distrib.registry.api import Registry
+    from distrib.registry.capture import LogHandler, LogProcessor
+    from distrib.registry.register import Register
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,12 +29,17 @@ __all__ = [
     "ConfigError",
     "DistribError",
     "Fleet",
+    "LogHandler",
+    "LogProcessor",
     "NoTargetsError",
     "Node",
     "NotFoundError",
+    "Register",
     "RegisterError",
+    "Registry",
     "Report",
     "Result",
+    "UnroutableError",
     "UsageError",
 ]
 
@@ -38,6 +47,10 @@ __all__ = [
 _HOMES = {
     "Broadcast": "fleet.watching",
     "Fleet": "fleet.api",
+    "LogHandler": "registry.capture",
+    "LogProcessor": "registry.capture",
+    "Register": "registry.register",
+    "Registry": "registry.api",
     "Node": "fleet.nodes",
     "Report": "fleet.reports",
     "Result": "fleet.results",

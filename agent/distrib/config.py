@@ -77,6 +77,9 @@ class Sections(Struct):
     security: SecuritySettings = field(default_factory=SecuritySettings)
     handlers: dict[str, Table] = {}
     schedule: list[Table] = []
+    stores: dict[str, str] = {}
+    modx: Table | None = None
+    connector: Table | None = None
 
 
 _HOMES = {
@@ -106,6 +109,9 @@ class Config:
         self.security = sections.security
         self.handlers = sections.handlers
         self.schedule = sections.schedule
+        self.stores = sections.stores
+        self.modx = sections.modx
+        self.connector = sections.connector
         self.digest = table.digest(ignoring=("instance", "id"))
 
     @property

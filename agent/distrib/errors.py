@@ -23,6 +23,18 @@ class NoTargetsError(DistribError):
     exit_code = 4
 
 
+class UnroutableError(NoTargetsError):
+    """No binding takes a mandatory message, so it comes back to its sender."""
+
+    def __init__(self, exchange: str, routing_key: str, message: object) -> None:
+        super().__init__(exchange, routing_key, message)
+        self.exchange, self.routing_key, self.message = exchange, routing_key, message
+
+    def __str__(self) -> str:
+        exchange = self.exchange or "the default exchange"
+        return f"no binding of {exchange} takes {self.routing_key!r}. Nothing was sent"
+
+
 class RegisterError(DistribError):
     """The register cannot be reached, or cannot do its work just now."""
 

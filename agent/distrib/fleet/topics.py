@@ -1,9 +1,11 @@
 """The names of the fleet's topics."""
 
-ROOT = "/distrib/"
+from distrib.registry.names import INBOXES, RESERVED
+
+ROOT = RESERVED
 INSTANCES = "/distrib/instances/"
 #: The parent of every inbox. A wake-up for it wakes all agents.
-COMMANDS = "/distrib/commands/"
+COMMANDS = INBOXES
 BROADCASTS = "/distrib/broadcasts/"
 RESULTS = "/distrib/results/"
 RETAINED = "/distrib/retained/"

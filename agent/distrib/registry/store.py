@@ -1,10 +1,16 @@
 """What every store does. Each call is atomic, and all times are microseconds on its clock."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
+
+from distrib.errors import RegisterError
+from distrib.registry.names import INBOXES
 
 FOREVER = 2**62
 
@@ -51,6 +57,9 @@ class Listener(Protocol):
 class Store(ABC):
     """One register."""
 
+    _unpruned = 0
+    _prune_at = 0.0
+
     @abstractmethod
     def now(self) -> int: ...
 
@@ -77,8 +86,17 @@ class Store(ABC):
         """Give a claimed message back."""
 
     @abstractmethod
-    def prune(self, limit: int = 1000) -> int:
-        """Delete up to `limit` expired messages, and return how many."""
+    def prune(self, limit: int = 1000, spare: str | None = None) -> int:
+        """Delete up to `limit` expired messages, but none below `spare`. Returns how many."""
+
+    def tidy(self, added: int) -> None:
+        """Who adds messages that expire prunes some: a register need not have an agent."""
+        self._unpruned += added
+        if self._unpruned >= 500 or time.monotonic() > self._prune_at:
+            limit, self._unpruned = 2 * self._unpruned + 500, 0
+            self._prune_at = time.monotonic() + 60
+            with suppress(RegisterError):
+                self.prune(limit, spare=INBOXES)
 
     def next_ready(self, topic: str) -> int | None:
         """When the next delayed or claimed message becomes readable, if the store can tell."""
@@ -87,3 +105,18 @@ class Store(ABC):
     def listen(self, topics: Sequence[str]) -> Listener | None:
         """Wake-ups for puts to the topics, or None where readers have to poll."""
         return None
+
+
+class Backend(ABC):
+    """The registers behind one URL. Packages add them to the entry point group `distrib.stores`,
+    named after the URL's scheme. It and its stores must be safe across threads and fork."""
+
+    @abstractmethod
+    def __init__(self, url: str, folder: Path) -> None:
+        """A relative path in the URL starts at `folder`."""
+
+    @abstractmethod
+    def store(self, register: str) -> Store: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections. It may be used again afterwards."""

@@ -112,9 +112,8 @@ class BaseSqlStore(Store):
         replies = self._each(queries.remove, (), [self._at(it, it.owner) for it in messages])
         return [it for it, reply in zip(messages, replies, strict=True) if reply.changed]
 
-    def prune(self, limit: int = 1000, spare: str = LAST) -> int:
-        """Topics below `spare` keep their expired messages."""
-        rows = self._one(queries.expired, **below(spare), limit=limit).rows
+    def prune(self, limit: int = 1000, spare: str | None = None) -> int:
+        rows = self._one(queries.expired, **below(spare or LAST), limit=limit).rows
         due = [
             Message(topic.decode(errors="replace"), key.decode(errors="replace"), None, int(seen))
             for topic, key, seen in rows

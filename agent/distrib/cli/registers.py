@@ -1,0 +1,70 @@
+"""What the commands that work on a register itself share."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from distrib.cli.common import config_option, json_option, load_config
+from distrib.errors import UsageError
+
+if TYPE_CHECKING:
+    from distrib.registry.api import Registry
+    from distrib.registry.exchanges import Exchanges
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STDIN_BYTES = 64 * 1024 * 1024
+
+header_option = click.option(
+    "--header", "-H", "headers", metavar="KEY[=VALUE]", multiple=True, help="May be repeated."
+)
+message_format_option = click.option(
+    "--message-format",
+    "--format",
+    type=click.Choice(["string", "json"]),
+    default="string",
+    help="How to read MESSAGE.  [string]",
+)
+
+
+def register_options(command: F) -> F:
+    for option in (
+        config_option,
+        json_option,
+        click.option("--register-class", metavar="NAME", help="A store named under [stores]."),
+        click.option("--register", "-r", metavar="NAME", help="Default: the fleet's."),
+    ):
+        command = option(command)
+    return command
+
+
+def open_registry() -> "Registry":
+    config = load_config()
+    from distrib.registry.api import Registry
+
+    return click.get_current_context().with_resource(Registry(config))
+
+
+def open_exchanges(register: str | None, register_class: str | None) -> "Exchanges":
+    registry = open_registry()
+    return registry.exchanges(register, registry.store_url(register_class))
+
+
+def message_text(argument: str) -> str:
+    """`-` stands for standard input."""
+    if argument != "-":
+        return argument
+    data = sys.stdin.buffer.read(_STDIN_BYTES + 1)
+    if len(data) > _STDIN_BYTES:
+        raise UsageError("standard input is over the limit of 64 MiB")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError("standard input is not UTF-8 text") from None
+
+
+def parse_headers(pairs: Sequence[str]) -> dict[str, str | None]:
+    parts = (pair.partition("=") for pair in pairs)
+    return {key: value if equals else None for key, equals, value in parts}

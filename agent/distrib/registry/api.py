@@ -1,0 +1,90 @@
+"""`Registry`: named registers, each in the store that a URL names."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+from distrib import limits
+from distrib.config import Config
+from distrib.errors import ConfigError, UsageError
+from distrib.registry.exchanges import Exchanges
+from distrib.registry.register import Register
+from distrib.registry.store import Backend, Store
+from distrib.text import did_you_mean
+
+_SQL_SCHEMES = ("sqlite", "postgres", "pgsql", "mysql", "mariadb")
+
+
+class Registry:
+    """Safe to share across threads and to keep across a fork."""
+
+    def __init__(self, url: str | Config) -> None:
+        """A SQLite file that a URL names is created. A server needs `distrib init` first."""
+        self._config = url if isinstance(url, Config) else None
+        self._url = url.url if isinstance(url, Config) else url
+        self._folder = self._config.folder if self._config else Path.cwd()
+        self._backends: dict[str, Backend] = {}
+        self._store = lru_cache(maxsize=256)(self._open_store)
+        self._backend(self._url)
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """Without a path, the config is found as the CLI finds it."""
+        return cls(Config(path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for backend in list(self._backends.values()):
+            backend.close()
+
+    def register(self, name: str | None = None, url: str | None = None) -> Register:
+        """A new handle, with no subscriptions. `url` puts the register in another store."""
+        return Register(self._store(name, url))
+
+    def exchanges(self, name: str | None = None, url: str | None = None) -> Exchanges:
+        """Those of the register of that name."""
+        return Exchanges(self._store(name, url))
+
+    def store_url(self, register_class: str | None) -> str | None:
+        """The URL that has this name under `[stores]`."""
+        stores = self._config.stores if self._config else {}
+        if register_class and register_class not in stores:
+            hint = did_you_mean(register_class, stores) or ": give its URL under [stores]"
+            raise UsageError(f"no store is named {register_class!r:.60}{hint}")
+        return stores[register_class] if register_class else None
+
+    def _open_store(self, name: str | None, url: str | None) -> Store:
+        if name is None:
+            name = self._config.register.name if self._config else "remotes"
+        limits.check_name("register name", name, limits.REGISTER_BYTES)
+        return self._backend(url or self._url).store(name)
+
+    def _backend(self, url: str) -> Backend:
+        return self._backends.get(url) or self._backends.setdefault(url, self._open_backend(url))
+
+    def _open_backend(self, url: str) -> Backend:
+        scheme, found, _ = url.strip().lower().partition("://")
+        if not found or scheme.startswith(_SQL_SCHEMES):
+            from distrib.registry.sql.backend import SqlBackend
+
+            if self._config and url == self._url:
+                return SqlBackend(url, self._folder, self._config.register.wakeup)
+            return SqlBackend(url, self._folder, create=True)
+        return find_backend(scheme)(url.strip(), self._folder)
+
+
+def find_backend(scheme: str) -> type[Backend]:
+    from importlib.metadata import entry_points
+
+    known = entry_points(group="distrib.stores")
+    if scheme not in known.names:
+        schemes = ", ".join(["sqlite", "postgresql", "mysql", *sorted(known.names)])
+        raise ConfigError(f"no store has the URL's scheme: the known ones are {schemes}")
+    backend: type[Backend] = known[scheme].load()
+    return backend

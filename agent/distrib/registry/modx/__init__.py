@@ -1,0 +1,1 @@
+"""Stores in the formats of MODX's own registry."""

@@ -1,0 +1,73 @@
+"""A queue that lasts as long as its consumer."""
+
+import secrets
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from distrib.durations import DurationLike, parse_duration
+from distrib.errors import RegisterError, UsageError
+from distrib.registry.bindings import Binding
+from distrib.registry.names import PRIVATE, PRIVATE_QUEUES, bindings_topic
+from distrib.registry.register import Register
+from distrib.registry.sending import make_drafts
+from distrib.registry.store import Store
+
+MakeBinding = Callable[[str, str, str, Mapping[str, Any] | None], Binding]
+
+
+class PrivateQueue(Register):
+    """Subscribed to its own `topic`. A thread renews its bindings, so they outlive no crash."""
+
+    def __init__(self, store: Store, make_binding: MakeBinding, lease: DurationLike) -> None:
+        name = f"q{secrets.token_hex(12)}"
+        self.topic = f"{PRIVATE}{name}/"
+        super().__init__(store, self.topic)
+        self.subscribe(self.topic)
+        self._make_binding = make_binding
+        self._lease = parse_duration(lease)
+        if self._lease < 1:
+            raise UsageError("a private queue's lease must be at least 1s")
+        self._leased: dict[tuple[str, str], Any] = {}
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._lease_out(PRIVATE_QUEUES, name, True)
+        threading.Thread(target=self._keep, name="distrib-private-queue", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def bind(self, exchange: str, key: str = "", headers: Mapping[str, Any] | None = None) -> None:
+        binding = self._make_binding(exchange, self.topic, key, headers)
+        self._lease_out(bindings_topic(exchange), binding.place, binding)
+
+    def close(self) -> None:
+        """Removes its bindings, and the messages that it has not read."""
+        store = self.store
+        self._closed.set()
+        with self._lock:
+            for topic, key in self._leased:
+                store.remove(store.read(topic, key=key))
+            self._leased.clear()
+        while store.remove(store.read(self.topic, limit=500)):
+            pass
+
+    def _lease_out(self, topic: str, key: str, body: Any) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                raise UsageError("this private queue is closed")
+            self._put(topic, key, body)
+            self._leased[topic, key] = body
+
+    def _put(self, topic: str, key: str, body: Any) -> None:
+        self.store.put(make_drafts([topic], {key: body}, self.store.now(), ttl=self._lease))
+
+    def _keep(self) -> None:
+        while not self._closed.wait(self._lease / 4):
+            with self._lock, suppress(RegisterError):
+                for (topic, key), body in self._leased.items():
+                    self._put(topic, key, body)
