@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from distrib.errors import UsageError
 from distrib.registry.store import Draft
 from support.waiting import wait_for
 
@@ -60,7 +61,12 @@ def test_an_expired_message_is_not_read_and_takes_no_place_in_the_limit(store):
     assert keys(store) == ["b", "c"]
 
 
-def test_a_delayed_message_is_read_once_its_time_has_come(store):
+def test_a_delayed_message_is_read_once_its_time_has_come(store, store_url):
+    if store_url.startswith("modx+file"):
+        with pytest.raises(UsageError, match="cannot hold a delay"):
+            store.put([draft("now"), draft("later", ready_at=store.now() + HOUR)])
+        assert keys(store) == []
+        return
     soon = store.now() + 1_000_000
     store.put([draft("later", ready_at=store.now() + HOUR), draft("soon", ready_at=soon)])
     assert wait_for(lambda: keys(store)) == ["soon"]
@@ -102,3 +108,34 @@ def test_a_claim_that_runs_out_passes_to_the_next_reader(store):
     second = store.claim(again, "next", store.now() + HOUR)
     assert store.remove([first]) == []
     assert store.remove([second]) == [second]
+
+
+def test_a_message_that_was_sent_again_unchanged_is_a_new_one(store):
+    store.put([draft("k")])
+    seen = store.read("/t/")
+    store.put([draft("k")])
+    assert store.remove(seen) == []
+    assert keys(store) == ["k"]
+
+
+def test_claims_are_counted_until_the_message_is_replaced(store):
+    store.put([draft("k")])
+    for attempt in 1, 2:
+        claimed = store.claim(store.read("/t/")[0], f"owner{attempt}", store.now() + HOUR)
+        assert claimed.attempts == attempt
+        assert store.release(claimed, 0)
+        assert not store.release(claimed, 0)
+    claimed = store.claim(store.read("/t/")[0], "last", store.now() + HOUR)
+    store.put([draft("k", b"2")])
+    assert store.remove([claimed]) == []
+    assert [(it.body, it.attempts) for it in store.read("/t/")] == [(b"2", 0)]
+
+
+def test_a_large_topic_is_read_to_its_end_while_another_client_writes(open_store):
+    reader, writer = open_store(), open_store()
+    sent = [f"{'aB_'[number % 3]}{number:04}" for number in range(1200)]
+    writer.put([draft(key) for key in sent])
+    assert keys(reader, limit=700) == sorted(sent)[:700]
+    writer.put([draft("0 first"), draft("z last")])
+    writer.remove(writer.read("/t/", key=sent.pop()))
+    assert keys(reader, limit=2000) == ["0 first", *sorted(sent), "z last"]
