@@ -29,6 +29,8 @@ _COMMANDS = [
     "read",
     "exchange",
     "publish",
+    "serve",
+    "token",
     "doctor",
     "migrate",
     "keygen",

@@ -1,0 +1,134 @@
+"""The routes, and what they all share: the token, the body, the errors and the log."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from distrib.connector import openapi, wire
+from distrib.connector.endpoints import Call, Endpoints
+from distrib.connector.openapi import Operation
+from distrib.connector.protocol import (
+    STATUSES,
+    RefusalError,
+    error_answer,
+    json_answer,
+    parse_body,
+    read_body,
+)
+from distrib.connector.tokens import Token, hash_of
+from distrib.connector.workers import Workers
+from distrib.errors import RegisterError
+from distrib.fleet.nodes import Node
+from distrib.logs import Logger
+from distrib.registry.processors import Read, Send
+
+
+def _operations(endpoints: Endpoints) -> list[Operation]:
+    async def describe(call: Call) -> Response:
+        return json_answer(document)
+
+    operations = [
+        Operation(
+            "POST",
+            "/v1/broadcasts",
+            "Broadcast a command, and wait.",
+            endpoints.broadcast,
+            wire.BroadcastAnswer,
+            body=wire.BroadcastRequest,
+            header="Idempotency-Key",
+        ),
+        Operation(
+            "GET",
+            "/v1/broadcasts/{id}",
+            "How a broadcast stands.",
+            endpoints.status,
+            wire.BroadcastAnswer,
+            query=wire.StatusQuery,
+        ),
+        Operation(
+            "GET", "/v1/nodes", "The nodes.", endpoints.nodes, list[Node], query=wire.NodesQuery
+        ),
+        Operation("POST", "/v1/send", "Send to a topic.", endpoints.send, wire.Sent, body=Send),
+        Operation(
+            "POST",
+            "/v1/read",
+            "Read from a topic.",
+            endpoints.read,
+            list[Any] | dict[str, Any],
+            "text/html",
+            body=Read,
+        ),
+        Operation("GET", "/metrics", "For Prometheus.", endpoints.metrics, text="text/plain"),
+        Operation("GET", "/openapi.json", "This document.", describe, dict[str, Any]),
+    ]
+    document = openapi.document(operations)
+    return operations
+
+
+def make_app(
+    endpoints: Endpoints, workers: Workers, tokens: Mapping[str, Token], log: Logger
+) -> Starlette:
+    names = {token.hash: name for name, token in tokens.items()}
+
+    def route(operation: Operation) -> Route:
+        async def serve(request: Request) -> Response:
+            scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+            name = names.get(hash_of(secret.strip())) if scheme.lower() == "bearer" else None
+            if name is None:
+                message = "send a valid token as Authorization: Bearer TOKEN"
+                response = error_answer(401, message, {"WWW-Authenticate": "Bearer"})
+            else:
+                response = await attempt(operation, Call(request, name, tokens[name]))
+            log.info("request", route=operation.path, token=name, status=response.status_code)
+            return response
+
+        return Route(operation.path, serve, methods=[operation.method])
+
+    async def attempt(operation: Operation, call: Call) -> Response:
+        try:
+            if not (struct := operation.body):
+                return await operation.serve(call)
+            body = await read_body(call.request)
+            return await operation.serve(call, await workers.call(lambda: parse_body(body, struct)))
+        except Exception as error:
+            return _explain(error, log)
+
+    app = Starlette(
+        routes=[Route("/healthz", _health), *map(route, _operations(endpoints))],
+        exception_handlers={HTTPException: _no_route},
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+async def _health(request: Request) -> Response:
+    return json_answer(wire.Health(ok=True))
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return error_answer(error.status_code, "no such route: see /openapi.json", error.headers)
+
+
+def _explain(error: Exception, log: Logger) -> Response:
+    """What names the database or this host's files goes to the log only."""
+    for kind, status in STATUSES.items():
+        if isinstance(error, kind):
+            return error_answer(status, str(error))
+    if isinstance(error, RegisterError) or isinstance(error.__cause__, RegisterError):
+        log.warning("register_unavailable", error=str(error.__cause__ or error))
+        told = str(error) if isinstance(error, RefusalError) else None
+        return error_answer(
+            503, told or "the register cannot be used just now", {"Retry-After": "1"}
+        )
+    if isinstance(error, RefusalError):
+        return error_answer(error.status, str(error))
+    if isinstance(error, ClientDisconnect):
+        return error_answer(400, "the body was cut short")
+    log.error("request_failed", exc_info=error)
+    return error_answer(500, "the connector has failed: see its log")

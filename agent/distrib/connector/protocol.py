@@ -1,0 +1,120 @@
+"""From HTTP to typed values and back: bodies, queries, answers and errors."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from distrib import limits
+from distrib.connector.tokens import ForbiddenError
+from distrib.connector.wire import Failure, Problem
+from distrib.errors import NoTargetsError, NotFoundError, UsageError
+from distrib.registry.bodies import check_body
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+#: The largest message, and room for the fields around it.
+BODY_BYTES = limits.BODY_BYTES + 64 * 1024
+_BODY_SECONDS = 30
+
+CODES = {
+    400: "bad_request",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "request_timeout",
+    409: "no_targets",
+    413: "too_large",
+    424: "failed",
+    500: "internal",
+    503: "unavailable",
+}
+#: The errors whose text is for the client, the most specific first.
+STATUSES = {ForbiddenError: 403, NotFoundError: 404, NoTargetsError: 409, UsageError: 400}
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'none'; sandbox",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def answer(
+    content: bytes | str, kind: str, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(content, status, {**_HEADERS, **(headers or {})}, kind)
+
+
+def json_answer(
+    data: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return answer(msgspec.json.encode(data), "application/json", status, headers)
+
+
+def error_answer(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    text = message[:1000].encode(errors="replace").decode()
+    return json_answer(Failure(Problem(CODES[status], text)), status, headers)
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = RefusalError(413, f"the body is over the limit of {BODY_BYTES:,} bytes")
+    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise RefusalError(408, f"the body took over {_BODY_SECONDS} s to arrive") from None
+    return bytes(body)
+
+
+def parse_body(body: bytes, struct: type[S]) -> S:
+    try:
+        data = msgspec.json.decode(body)
+        check_body(data, "the body", depth=0)
+        return msgspec.convert(data, struct)
+    except RecursionError:
+        raise UsageError(f"the body is nested deeper than the limit of {limits.NESTING}") from None
+    except msgspec.ValidationError as error:
+        raise UsageError(f"the body is not valid: {error}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise UsageError(f"the body is not JSON: {error}") from None
+
+
+def parse_query(request: Request, struct: type[S]) -> S:
+    try:
+        return msgspec.convert(dict(request.query_params), struct, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"the query is not valid: {error}") from None
+
+
+@contextmanager
+def departure(request: Request) -> Iterator[asyncio.Event]:
+    """An event that is set when the client hangs up. The body must have been read."""
+    gone = asyncio.Event()
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        gone.set()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield gone
+    finally:
+        watcher.cancel()

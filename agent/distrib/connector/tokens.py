@@ -1,0 +1,77 @@
+"""Bearer tokens, and what each may do."""
+
+import re
+import secrets
+import unicodedata
+from hashlib import sha256
+
+from msgspec import Struct
+
+from distrib import limits
+from distrib.errors import DistribError
+from distrib.registry.names import RESERVED, full_topic
+
+
+class ForbiddenError(DistribError):
+    """The token is valid, and does not allow this."""
+
+
+class Token(Struct, omit_defaults=True):
+    hash: str
+    handlers: list[str] = []
+    #: Each topic stands for those below it too.
+    read: list[str] = []
+    write: list[str] = []
+    #: By default the config's own register, in its own store.
+    registers: list[str] = []
+    stores: list[str] = []
+    monitor: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch("sha256:[0-9a-f]{64}", self.hash):
+            raise ValueError("hash must be as `distrib token` prints it, not the token itself")
+        for handler in self.handlers:
+            limits.check_id("command name", handler)
+        for register in self.registers:
+            limits.check_name("register name", register, limits.REGISTER_BYTES)
+        self.read = [full_topic(topic) for topic in self.read]
+        self.write = [full_topic(topic) for topic in self.write]
+
+    def check_handler(self, handler: str) -> None:
+        if handler not in self.handlers:
+            raise ForbiddenError(f"this token may not broadcast {handler!r:.60}")
+
+    def check_place(self, register: str | None, store: str | None, own_register: str) -> None:
+        name = own_register if register is None else register
+        if name not in (self.registers or [own_register]):
+            raise ForbiddenError(f"this token may not use the register {name!r:.70}")
+        if (store or "") not in (self.stores or [""]):
+            place = f"the store {store!r:.60}" if store else "the default store"
+            raise ForbiddenError(f"this token may not use {place}")
+
+    def check_read(self, topic: str) -> None:
+        # A grant of "/" must not show the commands of other tokens: it takes one by name.
+        grants = [it for it in self.read if _is_reserved(it) or not _is_reserved(topic)]
+        if not topic.startswith(tuple(grants)):
+            raise ForbiddenError(f"this token may not read {topic!r:.80}")
+
+    def check_write(self, topic: str, hint: str = "") -> None:
+        if _is_reserved(topic):
+            raise ForbiddenError(f"no token may write below {RESERVED}{hint}")
+        if not topic.startswith(tuple(self.write)):
+            raise ForbiddenError(f"this token may not write to {topic!r:.80}{hint}")
+
+
+def _is_reserved(topic: str) -> bool:
+    """In any case and with any accents, since a MODX site's tables may not tell those apart."""
+    plain = unicodedata.normalize("NFKD", topic).casefold()
+    return "".join(it for it in plain if not unicodedata.combining(it)).startswith(RESERVED)
+
+
+def make_secret() -> str:
+    return f"distrib_{secrets.token_urlsafe(32)}"
+
+
+def hash_of(secret: str) -> str:
+    """A secret is 256 random bits, so a slow hash would add nothing."""
+    return f"sha256:{sha256(secret.encode()).hexdigest()}"

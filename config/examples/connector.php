@@ -1,0 +1,33 @@
+<?php
+// For a CMS hook: clear every node's cache. Needs CONNECTOR_URL and CONNECTOR_TOKEN.
+
+/** Returns the report, whose 'state' is 'ok', 'pending' or 'failed'. Throws if there is none. */
+function distrib_broadcast(string $command, array $args = [], int $wait = 10): array
+{
+    $context = stream_context_create(['http' => [
+        'method' => 'POST',
+        'header' => [
+            'Authorization: Bearer ' . getenv('CONNECTOR_TOKEN'),
+            'Content-Type: application/json',
+        ],
+        'content' => json_encode(
+            ['command' => $command, 'args' => (object) $args, 'wait' => $wait],
+            JSON_THROW_ON_ERROR
+        ),
+        'timeout' => $wait + 10,
+        'follow_location' => 0,
+        'ignore_errors' => true,
+    ]]);
+    $body = @file_get_contents(getenv('CONNECTOR_URL') . '/v1/broadcasts', false, $context);
+    $answer = json_decode((string) $body, true);
+    if (!isset($answer['state'])) {
+        throw new RuntimeException($answer['error']['message'] ?? 'the connector did not answer');
+    }
+    return $answer;
+}
+
+$report = distrib_broadcast('clearCache');
+foreach ($report['results'] as $result) {
+    echo $result['instance'], ': ', $result['status'], "\n";
+}
+exit($report['state'] === 'ok' ? 0 : 1);
