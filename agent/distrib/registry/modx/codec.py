@@ -164,6 +164,8 @@ class _Parser:
         is_list = True
         while not self._skip(closer):
             first, following = self.value(depth + 1), str(len(items))
+            if first == _SMALLEST and self._token == b"=>":  # as a key it is spelled as a float
+                first = _SMALLEST
             if type(first) in (int, str) and self._skip(b"=>"):
                 items[str(first)] = self.value(depth + 1)
                 is_list = is_list and str(first) == following

@@ -128,7 +128,8 @@ class GivenTopics:
 
     def use(self, topic: str) -> Listing:
         with _lock:
-            listing = self._listings[topic] = self._listings.pop(topic, None) or Listing()
+            listing = self._listings.pop(topic) if topic in self._listings else Listing()
+            self._listings[topic] = listing
             if len(self._listings) > _MOST_TOPICS:
                 del self._listings[next(iter(self._listings))]
             return listing
