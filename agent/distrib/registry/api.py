@@ -21,6 +21,8 @@ class Registry:
 
     def __init__(self, url: str | Config) -> None:
         """A SQLite file that a URL names is created. A server needs `distrib init` first."""
+        if not isinstance(url, str | Config):
+            raise UsageError("Registry takes a URL; for a config file, use Registry.from_config")
         self._config = url if isinstance(url, Config) else None
         self._url = url.url if isinstance(url, Config) else url
         self._folder = self._config.folder if self._config else Path.cwd()

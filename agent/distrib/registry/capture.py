@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import MutableMapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from distrib.durations import DurationLike, parse_duration
@@ -36,6 +37,8 @@ class _Writer:
         self._register = register
         self._topic = full_topic(topic, register.current_topic)
         self._ttl = parse_duration(ttl)
+        if type(buffer) is not int or buffer < 1:
+            raise UsageError("buffer must be a whole number from 1 up")
         self._buffer = buffer
         self.reset()
         _writers.add(self)
@@ -61,6 +64,7 @@ class _Writer:
                 thread = threading.Thread(target=self._run, name="distrib-log", daemon=True)
                 thread.start()
                 self._thread = thread
+                _flush_when_worker_exits(os.getpid())
             self._changed.notify_all()
 
     def flush(self, timeout: float) -> bool:
@@ -102,6 +106,8 @@ class _Writer:
                 if len(batch) > 1:
                     for entry in batch:
                         self._send([entry])
+                elif (plain := _plain(batch[0])) != batch[0]:
+                    self._send([plain])
                 return
             except Exception:
                 time.sleep(pause := min(2 * pause, 5))
@@ -177,6 +183,12 @@ def _field(value: object) -> object:
     return _storable(str(value)[:2000])
 
 
+def _plain(entry: dict[str, Any]) -> dict[str, Any]:
+    """The core of an entry in ASCII, for a store that refuses some characters."""
+    core = ("timestamp", "level", "msg")
+    return {name: entry[name].encode("ascii", "backslashreplace").decode() for name in core}
+
+
 def _storable(text: str) -> str:
     return text[:_TEXT_LENGTH].encode(errors="backslashreplace").decode()
 
@@ -186,6 +198,13 @@ def _flush_all() -> None:
     deadline = time.monotonic() + _EXIT_WAIT
     for writer in list(_writers):
         writer.flush(deadline - time.monotonic())
+
+
+@cache
+def _flush_when_worker_exits(pid: int) -> None:
+    """multiprocessing ends its forks without running `atexit`."""
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, _flush_all, exitpriority=0)
 
 
 def _reset_all() -> None:

@@ -11,7 +11,7 @@ from distrib import limits
 from distrib.durations import DAY, DurationLike, micros
 from distrib.errors import NotFoundError, UnroutableError, UsageError
 from distrib.registry.bindings import FORMAT, Binding, ExchangeType, place_prefix
-from distrib.registry.bodies import check_body
+from distrib.registry.bodies import decode_body, encode_body
 from distrib.registry.names import EXCHANGES, PRIVATE, PRIVATE_QUEUES, bindings_topic, full_topic
 from distrib.registry.private import PrivateQueue
 from distrib.registry.sending import make_drafts
@@ -128,14 +128,15 @@ class Exchanges:
         """The topics that a message would go to. Each exchange is visited once."""
         if exchange == "":
             return self._route_by_default(routing_key)
-        _check_routing(routing_key, headers)
+        _check_key(routing_key)
+        headers = _as_stored(headers)
         reached, waiting = {exchange}, [(exchange, self._existing_type(exchange))]
         while waiting:
             name, type_ = waiting.pop()
             prefix = place_prefix(routing_key) if type_ == "direct" else ""
             for _, binding in self._walk(bindings_topic(name), Binding, prefix):
                 to = binding.destination
-                if to not in reached and binding.passes(type_, routing_key, headers or {}):
+                if to not in reached and binding.passes(type_, routing_key, headers):
                     reached.add(to)
                     if not to.startswith("/") and (found := self._type(to)):
                         waiting.append((to, found))
@@ -143,7 +144,7 @@ class Exchanges:
 
     def _route_by_default(self, routing_key: str) -> list[str]:
         """The default exchange takes the routing key for a topic."""
-        topic = full_topic(routing_key) if routing_key else None
+        topic = None if routing_key == "" else full_topic(routing_key)
         if topic and topic.startswith(PRIVATE):
             name = topic.removeprefix(PRIVATE).rstrip("/")
             return [topic] if name and self._store.read(PRIVATE_QUEUES, key=name) else []
@@ -153,12 +154,12 @@ class Exchanges:
         self, exchange: str, destination: str, key: str, headers: Mapping[str, Any] | None
     ) -> Binding:
         self._existing_type(exchange)
-        _check_routing(key, headers)
-        if destination.startswith("/"):
+        _check_key(key)
+        if limits.check_name("destination", destination, limits.TOPIC_BYTES).startswith("/"):
             destination = full_topic(destination)
         elif not limits.is_id(destination) or not self._type(destination):
             raise NotFoundError(f"no exchange is named {destination!r:.60}; a topic starts with /")
-        return Binding(exchange, destination, key, dict(headers or {}))
+        return Binding(exchange, destination, key, _as_stored(headers))
 
     def _type(self, name: str) -> ExchangeType | None:
         if name == "":
@@ -190,12 +191,18 @@ class Exchanges:
             self._store.tidy(1)
 
 
-def _check_routing(key: str, headers: Mapping[str, Any] | None) -> None:
+def _check_key(key: str) -> None:
     if key != "":
         limits.check_name("routing key", key, limits.KEY_BYTES)
-    if not all(isinstance(name, str) for name in headers or ()):
-        raise UsageError("the names of headers must be text")
-    check_body(dict(headers or {}), "the headers")
+
+
+def _as_stored(headers: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A binding's headers have been through JSON, so a message's must be too to equal them."""
+    if headers is None:
+        return {}
+    if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
+        raise UsageError("headers must be a mapping whose keys are text")
+    return dict(decode_body(encode_body(dict(headers), "the headers")))
 
 
 def _decoded(messages: list[Message], type_: type[T]) -> Iterator[tuple[Message, T]]:

@@ -32,6 +32,7 @@ def full_topic(name: str, current: str = "/") -> str:
 
 
 def bindings_topic(exchange: str) -> str:
+    limits.check_name("name of an exchange", exchange, limits.ID_LENGTH)
     return full_topic(f"{BINDINGS}{limits.check_id('exchange name', exchange)}")
 
 

@@ -1,5 +1,6 @@
 """A queue that lasts as long as its consumer."""
 
+import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping
@@ -32,7 +33,9 @@ class PrivateQueue(Register):
         self._leased: dict[tuple[str, str], Any] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self._pid = os.getpid()
         self._lease_out(PRIVATE_QUEUES, name, True)
+        store.tidy(1)  # what dead consumers have left
         threading.Thread(target=self._keep, name="distrib-private-queue", daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -45,8 +48,20 @@ class PrivateQueue(Register):
         binding = self._make_binding(exchange, self.topic, key, headers)
         self._lease_out(bindings_topic(exchange), binding.place, binding)
 
+    def unbind(
+        self, exchange: str, key: str = "", headers: Mapping[str, Any] | None = None
+    ) -> bool:
+        """Returns whether there was such a binding."""
+        place = self._make_binding(exchange, self.topic, key, headers).place
+        topic = bindings_topic(exchange)
+        with self._lock:
+            self.store.remove(self.store.read(topic, key=place))
+            return self._leased.pop((topic, place), None) is not None
+
     def close(self) -> None:
         """Removes its bindings, and the messages that it has not read."""
+        if os.getpid() != self._pid:  # a fork that leaves the `with` must not end its parent's
+            return
         store = self.store
         self._closed.set()
         with self._lock:

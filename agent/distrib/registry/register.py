@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, overload
 
+from distrib import limits
 from distrib.durations import DurationLike, micros, parse_duration
 from distrib.errors import RegisterError, UsageError
 from distrib.registry.names import PRIVATE, Source, full_topic, names_a_message, sources_of
@@ -33,18 +34,27 @@ class Register:
         self.store.read("/", limit=1)
         return True
 
-    def subscribe(self, topic: str) -> None:
-        """To `/topic/`, which becomes the current one, or to one message as `/topic/key`."""
-        name = self._resolve(topic)
-        sources = sources_of(name)
+    def subscribe(self, topic: str, key: str | None = None) -> None:
+        """To `/topic/`, which becomes the current one, or to one message as `/topic/key`.
+
+        Give a key that comes from outside as `key`: then it cannot name a topic.
+        """
+        if key is None:
+            sources = sources_of(name := self._resolve(topic))
+        else:
+            topic = full_topic(topic, self.current_topic)
+            sources = [Source(topic, limits.check_name("key", key, limits.KEY_BYTES))]
+            name = topic + key
         if any(it.topic.startswith(PRIVATE) and it.topic != self._private for it in sources):
             raise UsageError(f"{name} is private to another consumer")
         self._subscribed[name] = sources
-        if not names_a_message(name):
+        if key is None and not names_a_message(name):
             self.current_topic = name
 
-    def unsubscribe(self, topic: str) -> bool:
+    def unsubscribe(self, topic: str, key: str | None = None) -> bool:
         """Returns whether it was subscribed."""
+        if key is not None:
+            return bool(self._subscribed.pop(f"{full_topic(topic, self.current_topic)}{key}", None))
         names = [self._resolve(topic)]
         # Subscribing to `sub` has made it current, so `sub` now resolves to `sub/sub`.
         if not topic.startswith("/") and self.current_topic.endswith(full_topic(topic)):
@@ -99,7 +109,10 @@ class Register:
         remove_read: bool = True,
         distinct_keys: bool = False,
     ) -> Iterator[Received]:
-        """Yields messages until a limit or a `kill`. A limit of 0 is none."""
+        """Yields messages until a limit or a `kill`. A limit of 0 is none.
+
+        They are removed a page at a time, so a caller who may stop early uses `follow`.
+        """
         for name, number in ("msg_limit", msg_limit), ("poll_limit", poll_limit):
             if type(number) is not int or not 0 <= number < 2**63:
                 raise UsageError(f"{name} must be a whole number from 0 up")

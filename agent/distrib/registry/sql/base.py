@@ -16,6 +16,7 @@ from distrib.registry.store import FOREVER, Draft, Listener, Message, Store
 
 LAST = "\U0010ffff"
 _CLOCK_TRUSTED_NS = 1_000_000_000
+_BULK = range(16, 513)
 
 
 class BaseSqlStore(Store):
@@ -109,8 +110,31 @@ class BaseSqlStore(Store):
         ]
 
     def remove(self, messages: Sequence[Message]) -> list[Message]:
+        is_bulk = len(messages) in _BULK and len({it.topic for it in messages}) == 1
+        if is_bulk and self.database.address.kind == "mysql":
+            return self.database.use(lambda link: self._remove_together(link, messages))
         replies = self._each(queries.remove, (), [self._at(it, it.owner) for it in messages])
         return [it for it, reply in zip(messages, replies, strict=True) if reply.changed]
+
+    def _remove_together(self, link: Link, messages: Sequence[Message]) -> list[Message]:
+        """MySQL takes a round trip per statement, so two do the work of one per message."""
+
+        def step(query: Query, some: Sequence[Message]) -> Step:
+            count = 1 << (len(some) - 1).bit_length()  # padded, so that few variants are compiled
+            keys = {f"key{n}": some[n % len(some)].key for n in range(count)}
+            return Step(link.compile(query, count), self._at(some[0], None) | keys)
+
+        rows = link.begin(step(queries.lock_keys, messages)).rows
+        locked = {key: (int(version), owner) for key, version, owner in rows}
+        won = []
+        for it in messages:
+            if row := locked.get(key := it.key.encode()):
+                version, owner = row
+                if it.version in (None, version) or (it.owner and it.owner.encode() == owner):
+                    won.append(it)
+                    del locked[key]
+        link.run([step(queries.remove_keys, won)] if won else [])
+        return won
 
     def prune(self, limit: int = 1000, spare: str | None = None) -> int:
         rows = self._one(queries.expired, **below(spare or LAST), limit=limit).rows

@@ -107,6 +107,19 @@ def remove(link: type[Link]) -> sa.Delete:
     return sa.delete(messages).where(_UNCHANGED)
 
 
+def _among_keys(count: int) -> Condition:
+    return _IN_TOPIC & _row.key.in_([_text(f"key{number}") for number in range(count)])
+
+
+def lock_keys(link: type[Link], count: int) -> sa.Select[Any]:
+    query = sa.select(_row.key, _row.version, _row.owner).where(_among_keys(count))
+    return query.with_hint(messages, "FORCE INDEX (PRIMARY)", "mysql").with_for_update()
+
+
+def remove_keys(link: type[Link], count: int) -> sa.Delete:
+    return sa.delete(messages).where(_among_keys(count))
+
+
 def remove_topic(link: type[Link]) -> sa.Delete:
     return sa.delete(messages).where(_IN_TOPIC)
 
