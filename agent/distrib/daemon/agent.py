@@ -20,6 +20,7 @@ from distrib.daemon.membership import Membership
 from distrib.daemon.outbox import Outbox
 from distrib.daemon.policy import Policy
 from distrib.daemon.queues import Queues
+from distrib.daemon.relay import Relay
 from distrib.daemon.retaining import Retaining
 from distrib.daemon.schedules import Schedules
 from distrib.daemon.state import lock_state_folder
@@ -64,6 +65,7 @@ class Agent:
         self._chores = Chores(store, me)
         self._timers = Timers(self.mailbox)
         self._schedules = Schedules(store, me, local, self._timers, log)
+        self._relay = Relay(me.problems, log)
         self._status = Status(me, connection, inbox, lanes, systemd)
         self.stopping = Stopping(lanes, self._outbox, connection)
         self._beat_due = True
@@ -108,6 +110,7 @@ class Agent:
         policy.handlers.start()
         self._timers.every("heartbeat", self._config.instance.heartbeat, self._on_heartbeat)
         self._schedules.adopt(policy.schedules)
+        self._relay.adopt(policy.site, policy.config)
         self._start_over()
         self._arm_poll()
 
@@ -231,6 +234,7 @@ class Agent:
     def _on_heartbeat(self) -> None:
         self._beat_due = True
         self._chores.on_heartbeat()
+        self._relay.report()
 
     def _on_done(self, delivery: Delivery) -> None:
         if delivery.result:
@@ -268,6 +272,7 @@ class Agent:
         self._log.info("stopped")
 
     def _close(self) -> None:
+        self._relay.close()
         self._status.close()
         self._timers.close()
         self._connection.close()

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from distrib.config import Config
 from distrib.cron import Cron
+from distrib.daemon.site import read_site
 from distrib.errors import ConfigError, UsageError
 from distrib.fleet.commands import Command, Envelope
 from distrib.fleet.signing import TrustedKeys
@@ -84,6 +85,7 @@ class Policy:
             name: shared if handler.trusted_keys is None else TrustedKeys(handler.trusted_keys)
             for name, handler in self.handlers.items()
         }
+        self.site = read_site(config)
         self.protected = self._protected()
         self.schedules = self._schedules()
 
@@ -128,6 +130,7 @@ class Policy:
         paths = [
             config.path,
             config.register.url_file,
+            self.site.url_file if self.site else None,
             Address(config.url, config.folder).file,
             config.state_folder,
             config.security.signing_key,

@@ -10,6 +10,7 @@ from distrib.doctor.findings import Finding, note, ok, problem
 from distrib.doctor.keys import check_key_files, sender_fingerprint
 from distrib.doctor.node import check_node
 from distrib.doctor.service import check_node_as, find_service
+from distrib.doctor.site import check_site
 from distrib.errors import DistribError, RegisterError
 from distrib.registry.sql.address import Address
 from distrib.registry.sql.database import Database
@@ -41,6 +42,7 @@ def examine(path: str | None, user: str | None = None) -> Iterator[Finding]:
         yield from check_node_as(service, config) if service else check_node(config)
     else:
         yield ok("handlers", "none are configured, as on a sender")
+    yield from check_site(config)
     if address:
         yield from _check_remote(config, address)
 

@@ -1,0 +1,108 @@
+"""The `[modx]` section: a site's register, and what the site may ask of the fleet."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+from msgspec import Struct
+
+from distrib import limits
+from distrib.config import Config, secret_file
+from distrib.errors import DistribError
+from distrib.fleet import topics
+from distrib.fleet.instances import MISSED_HEARTBEATS
+from distrib.registry.api import find_backend
+from distrib.registry.store import Backend
+from distrib.settings import Text, read_text
+
+CLEAR = "clearCache"
+_SCHEMES = ("modx+mysql", "modx+file")
+#: MODX counts in whole seconds, so no span may be close to one.
+_SHORTEST = 3
+
+
+class SiteSettings(Struct):
+    url: str | None = None
+    url_file: Path | None = None
+    register: Text = "remotes"
+    name: Text = "distrib"
+    commands: list[Text] = msgspec.field(default_factory=lambda: [CLEAR])
+
+    def __post_init__(self) -> None:
+        if bool(self.url) == bool(self.url_file):
+            raise ValueError("give either url or url_file")
+        limits.check_name("register name", self.register, limits.REGISTER_BYTES)
+        # PHP makes a number of a key that looks like one, and MODX refuses a key with "..".
+        if not limits.check_id("name", self.name)[0].isalpha() or ".." in self.name:
+            raise ValueError("name must start with a letter, and hold no ..")
+        if not self.commands:
+            raise ValueError("commands is empty: list one, or remove the section")
+        for command in self.commands:
+            limits.check_id("command name", command)
+
+
+@dataclass(frozen=True)
+class Site:
+    url: str = field(repr=False)
+    url_file: Path | None
+    folder: Path
+    register: str
+    #: As which instance the site knows the whole fleet.
+    name: str
+    commands: frozenset[str]
+    poll: float
+    ttl: float
+    #: After how many seconds a relay counts as stuck, and another takes over its work.
+    patience: float
+
+    @property
+    def inbox(self) -> str:
+        return topics.inbox(self.name)
+
+    def open(self) -> Backend:
+        return find_backend(_scheme(self.url))(self.url, self.folder)
+
+    def explain(self, error: Exception) -> str:
+        """distrib's own errors hold no password. Of any other, that is not known."""
+        if isinstance(error, DistribError):
+            return str(error)
+        text = f"{type(error).__name__}: {error}"
+        if password := self.url.partition("://")[2].rpartition("@")[0].partition(":")[2]:
+            text = text.replace(password, "***").replace(unquote(password), "***")
+        return text
+
+
+def read_site(config: Config) -> Site | None:
+    """Checks all that can be checked without the site."""
+    if (table := config.modx) is None:
+        return None
+    settings, instance = table.parse(SiteSettings), config.instance
+    file = settings.url_file
+    url = (read_text(secret_file(file)) if file else settings.url or "").strip()
+    key = "url_file" if file else "url"
+    if _scheme(url) not in _SCHEMES:
+        raise table.error("the URL must start with modx+mysql:// or modx+file://", key)
+    site = Site(
+        url,
+        file,
+        config.folder,
+        settings.register,
+        settings.name,
+        frozenset(settings.commands),
+        instance.poll,
+        max(instance.ttl, _SHORTEST),
+        max(MISSED_HEARTBEATS * instance.heartbeat, _SHORTEST),
+    )
+    try:
+        backend = site.open()
+        key = "register"
+        backend.store(site.register)
+    except DistribError as error:
+        raise table.error(error, key) from None
+    return site
+
+
+def _scheme(url: str) -> str:
+    scheme, found, _ = url.partition("://")
+    return scheme.lower() if found else ""
