@@ -33,6 +33,7 @@ def doctor(cluster, *args, **options):
 
 def test_a_sound_sender_and_node_have_no_problem(cluster):
     node = cluster.node(handlers={"deploy": appends()})
+    assert cluster.fleet.broadcast("clearCache").wait(30).ok  # so the clear on joining is over
     node.fill_cache()
     assert doctor(cluster) == {}
     done = cluster.cli("doctor", "-c", node.config)
