@@ -112,6 +112,7 @@ def test_exchange_and_publish(site):
         ("send /t/ { --format json", "not JSON"),
         ("read /t/ --register-class site", "[stores]"),
         ("read /t/ --follow -n 1", "no limits"),
+        ("exchange bind amq.match /t/ -H a=1 -H a=2", "given twice"),
         ("publish nowhere k x", "declare it first"),
     ],
 )

@@ -66,5 +66,12 @@ def message_text(argument: str) -> str:
 
 
 def parse_headers(pairs: Sequence[str]) -> dict[str, str | None]:
-    parts = (pair.partition("=") for pair in pairs)
-    return {key: value if equals else None for key, equals, value in parts}
+    headers: dict[str, str | None] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key:
+            raise UsageError(f"{pair!r:.60} is no header: write KEY=VALUE or KEY")
+        if key in headers:
+            raise UsageError(f"the header {key!r:.60} is given twice")
+        headers[key] = value if equals else None
+    return headers

@@ -30,4 +30,7 @@ def command(message: str, as_json: bool, **parameters: Any) -> None:
     from distrib.registry.processors import Send
 
     keys = Send(message=message_text(message), **parameters).run(open_registry())
-    print_json({"keys": keys}) if as_json else click.echo("\n".join(map(printable, keys)))
+    if as_json:
+        print_json({"keys": keys})
+    elif keys:
+        click.echo("\n".join(map(printable, keys)))
