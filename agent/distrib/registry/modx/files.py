@@ -207,7 +207,7 @@ class FileStore(Store):
                     continue
                 look, scan = partial(self._look, folder, topic), partial(_scan, folder)
                 seen = listing.page(listing.pruned_to, batch, scan, look, _stamp(folder))
-                if not listing.pruned_to:
+                if len(seen) < batch:
                     _sweep(folder)
             now = self.now()
             due = [it for it in seen if max(it.expires_at, it.ready_at) <= now]
