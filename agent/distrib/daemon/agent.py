@@ -36,6 +36,9 @@ from distrib.logs import Logger
 from distrib.machine import machine_token
 from distrib.registry.sql.store import SqlStore
 
+#: For how long a connection that is not kept stays open for a running command's result.
+_LINGER = 0.05
+
 
 class Agent:
     """`stop`, `restart` and `reload` are events: post them to the mailbox."""
@@ -70,6 +73,7 @@ class Agent:
         self.stopping = Stopping(lanes, self._outbox, connection)
         self._beat_due = True
         self._has_announced = False
+        self._poll_interval: float | None = None
 
     def run(self) -> None:
         """Until it has been stopped."""
@@ -112,7 +116,6 @@ class Agent:
         self._schedules.adopt(policy.schedules)
         self._relay.adopt(policy.site, policy.config)
         self._start_over()
-        self._arm_poll()
 
     def _start_over(self) -> None:
         with self._schedules.keeping_runs():
@@ -136,9 +139,19 @@ class Agent:
         self._outbox.log()
         self._status.publish(self._joining.waiting_for() + self._retaining.waiting_for())
         self._systemd.feed_watchdog()
-        self.mailbox.wait(self._next_turn() - time.monotonic(), connection.fileno())
+        self._arm_poll()
+        self._wait(self._next_turn())
         self._timers.follow_clock()
         self._schedules.look()
+
+    def _wait(self, until: float) -> None:
+        connection = self._connection
+        linger = _LINGER if self._lanes.busy else 0
+        if not connection.is_kept and until - time.monotonic() > linger:
+            if self.mailbox.wait(linger, connection.fileno()):
+                return
+            connection.let_go()
+        self.mailbox.wait(until - time.monotonic(), connection.fileno())
 
     def _work(self) -> None:
         inbox, working = self._inbox, not self.stopping.begun
@@ -168,8 +181,9 @@ class Agent:
         if me.beat():
             self._joining.start_over()
             self._start_over()
-        if connection.listen([me.inbox, topics.COMMANDS, *self._queues.topics]):
-            self._arm_poll()
+        connection.listen([me.inbox, topics.COMMANDS, *self._queues.topics])
+        broker = self._store.wakeups.broker
+        me.problems.set("wakeup", broker.problem if broker else None)
         self._retaining.read()
         self._inbox.read()
         if not self._has_announced:
@@ -184,10 +198,15 @@ class Agent:
         self._inbox.look_for_kills()
 
     def _arm_poll(self) -> None:
-        if self._connection.wakes:
-            self._timers.cancel("poll")
+        interval = None if self._connection.wakes else self._config.instance.poll
+        if interval == self._poll_interval:
+            return
+        self._poll_interval = interval
+        if interval:
+            self._timers.every("poll", interval, self._on_poll)
         else:
-            self._timers.every("poll", self._config.instance.poll, self._on_poll)
+            self._timers.cancel("poll")
+            self._on_poll()  # for what came just before the wake-ups began to work
 
     def _on_poll(self) -> None:
         self._inbox.expect_mail()

@@ -22,14 +22,20 @@ class Mailbox:
         with suppress(BlockingIOError):  # a full pipe wakes the reader just as well
             os.write(self.writer, b"\0")
 
-    def wait(self, timeout: float, also: int | None) -> None:
-        """Until an event is posted or `also` is readable. Then runs the events."""
+    def wait(self, timeout: float, also: int | None) -> bool:
+        """Until an event is posted or `also` is readable. Then runs the events.
+
+        False if it timed out.
+        """
         poller = select.poll()
         poller.register(self._reader, select.POLLIN)
         if also is not None:
             poller.register(also, select.POLLIN)
-        for fd, _ in poller.poll(max(timeout, 0) * 1000):
+        ready = poller.poll(max(timeout, 0) * 1000)
+        for fd, _ in ready:
             if fd == self._reader:
                 os.read(self._reader, 4096)
+        woken = bool(ready or self._events)
         while self._events:
             self._events.popleft()()
+        return woken

@@ -9,7 +9,7 @@ from contextlib import closing
 
 from distrib.config import Config
 from distrib.doctor.findings import Finding, note, ok, problem
-from distrib.errors import ConfigError, DistribError, SetupError
+from distrib.errors import ConfigError, DistribError, RegisterError, SetupError
 from distrib.fleet import topics
 from distrib.registry.sql import queries, schema
 from distrib.registry.sql.address import Address
@@ -20,7 +20,7 @@ from distrib.registry.store import Listener, Message
 
 _PATIENCE = 3
 _SPARE_SHARE, _SPARE_LEAST = 0.1, 2
-_DIRECT = 'set register.wakeup to a postgresql:// URL of the server itself, or to "off"'
+_DIRECT = 'set register.wakeup to an amqp:// URL, a postgresql:// URL of the server, or "off"'
 
 
 def unreachable(error: DistribError) -> Finding:
@@ -84,21 +84,25 @@ def check_wakeup(database: Database, config: Config) -> Finding:
     fix = _DIRECT if kind == "postgres" else 'set register.wakeup to "auto" or "off"'
     try:
         store = SqlStore(database, Wakeups(database, setting), config.register.name)
+        if broker := store.wakeups.broker:
+            fix = "check that the broker is up, and the login and vhost in register.wakeup"
         if setting == "off":
             return ok("wakeup", f"wake-ups are off: {polling}")
         if setting == "auto" and kind == "mysql":
             return ok("wakeup", f"MySQL has no wake-ups: {polling}")
-        if file := database.address.file:
+        if (file := database.address.file) and not broker:
             pipes = f"{file}-wake"
             fix = f'let the user of {file} write to {pipes}, or set register.wakeup to "off"'
             # Listening would make the folder ours, and lock the agents out of it.
             if file.stat().st_uid != os.geteuid() and not os.path.exists(pipes):
                 return note("wakeup", "not tried", f"run `distrib doctor` as the owner of {file}")
         if listener := store.listen([topic]):
-            with closing(listener):
+            with closing(store.wakeups), closing(listener):
+                if broker and not _arrives(listener, time.monotonic() + _PATIENCE, b""):
+                    raise RegisterError(broker.problem or "the broker does not answer")
                 started = time.monotonic()
                 store.wake([topic], b"doctor")
-                if _arrives(listener, started + _PATIENCE):
+                if _arrives(listener, started + _PATIENCE, b"doctor"):
                     return ok("wakeup", f"arrived in {(time.monotonic() - started) * 1000:.1f} ms")
             cause = f"none arrived within {_PATIENCE} s"
         elif kind == "postgres":
@@ -110,8 +114,8 @@ def check_wakeup(database: Database, config: Config) -> Finding:
     return problem("wakeup", f"wake-ups do not work, so {polling}: {cause}", fix)
 
 
-def _arrives(listener: Listener, deadline: float) -> bool:
-    while not listener.drain():
+def _arrives(listener: Listener, deadline: float, hint: bytes) -> bool:
+    while hint not in listener.drain():
         if (left := deadline - time.monotonic()) <= 0:
             return False
         select.select([listener], [], [], left)

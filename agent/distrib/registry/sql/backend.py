@@ -28,3 +28,4 @@ class SqlBackend(Backend):
 
     def close(self) -> None:
         self._database.close()
+        self._wakeups.close()

@@ -33,6 +33,7 @@ class BaseSqlStore(Store):
 
     def close(self) -> None:
         self.database.close()
+        self.wakeups.close()
 
     def now(self) -> int:
         """Carried forward for up to a second from the last time that the database told it."""

@@ -1,5 +1,6 @@
 """A database's connections. Safe across threads and fork."""
 
+import math
 import os
 import random
 import threading
@@ -92,11 +93,23 @@ class Database:
             raise SetupError(f"{versions}: upgrade distrib here")
         self._schema_checked = True
 
+    def spare_connections(self) -> float | None:
+        """How many more may be held without touching the reserve. None behind a pooler."""
+        use = self.use(lambda link: link.connection_use() if link.direct else None)
+        if use is None:
+            return None
+        return min((allowed - used - _reserve(allowed) for used, allowed in use), default=math.inf)
+
     def close(self) -> None:
         """Let go of the idle connections. The next use connects again."""
         with self._gate, suppress(IndexError):
             while True:
                 self._idle.pop().close()
+
+
+def _reserve(allowed: int) -> int:
+    """The connections that are left to applications, and to agents that come only to poll."""
+    return min(max(allowed // 4, 25), allowed // 2)
 
 
 def _before_fork() -> None:

@@ -62,6 +62,8 @@ class Link(ABC):
 
     closed = False
     listening = False
+    #: False through a pooler, where nothing lasts beyond a transaction.
+    direct = True
 
     def __init__(self, address: Address, timeout: float) -> None:
         self.address = address

@@ -42,6 +42,18 @@ _TLS_MODES = {
 }
 
 
+class _Connection(pymysql.Connection):
+    def _create_ssl_ctx(self, given: Any) -> ssl.SSLContext:
+        """By default PyMySQL loads every CA for each connection, and then checks none."""
+        return given or _unverified_context()
+
+
+def _unverified_context() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
 class MysqlLink(Link):
     dialect = mysql.dialect(paramstyle="format")
     engine_url = "mysql+pymysql://"
@@ -80,7 +92,7 @@ class MysqlLink(Link):
                 "ssl_ca, ssl_cert and ssl_key"
             )
         try:
-            return pymysql.connect(charset="utf8mb4", autocommit=None, **settings)
+            return _Connection(charset="utf8mb4", autocommit=None, **settings)
         except (pymysql.Error, OSError, ValueError) as error:
             raise _explain(address, error) from None
 
@@ -165,16 +177,17 @@ def _tls(options: dict[str, str]) -> dict[str, Any]:
         raise ConfigError(f"the URL's ssl_mode must be one of {', '.join(_TLS_MODES)}")
     if mode in ("disabled", "preferred"):
         return {"ssl_disabled": mode == "disabled"}
+    verifies = mode != "required" or implied.startswith("verify")
     try:
-        context = ssl.create_default_context(cafile=authority)
+        context = (
+            ssl.create_default_context(cafile=authority) if verifies else _unverified_context()
+        )
         if certificate:
             context.load_cert_chain(certificate, key)
     except OSError as error:
         raise ConfigError(f"cannot load the URL's ssl_ca, ssl_cert or ssl_key: {error}") from None
     context.check_hostname = mode == "verify_identity" or implied == "verify_identity"
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the server's generated certificates fail it
-    if mode == "required" and not implied.startswith("verify"):
-        context.verify_mode = ssl.CERT_NONE
     return {"ssl": context}
 
 

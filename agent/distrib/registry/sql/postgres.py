@@ -79,8 +79,7 @@ class PostgresLink(Link):
         self._poller.register(self._pg.socket, select.POLLIN)
         self._prepared: dict[str, bytes] = {}
         self._open = False
-        #: Through a pooler, which makes up the process id, nothing lasts beyond a transaction.
-        self.direct = False
+        self.direct = False  # until the process id shows that no pooler has made it up
         try:
             ((backend,),) = self.run([_plain("SELECT pg_backend_pid()")])[0].rows
             if int(backend) == self._pg.backend_pid:

@@ -1,4 +1,4 @@
-"""Chooses how a register's readers are woken: by NOTIFY, through pipes, or not at all."""
+"""Chooses how a register's readers are woken: by NOTIFY, through pipes, by a broker, or not."""
 
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -13,6 +13,7 @@ from distrib.registry.sql.link import Link, Step
 from distrib.registry.store import Listener
 
 if TYPE_CHECKING:
+    from distrib.registry.broker import Broker
     from distrib.registry.sql.postgres import PostgresLink
 
 #: Small enough for one atomic write to a pipe, and for a NOTIFY.
@@ -26,14 +27,25 @@ class Wake(NamedTuple):
 
 class Wakeups:
     def __init__(self, database: Database, setting: str = "auto") -> None:
-        self._database = database
         self._off = setting == "off"
         self._pipes = Path(f"{file}-wake") if (file := database.address.file) else None
-        self._direct: Database | None = None
-        if setting.startswith("postgres") and database.address.kind == "postgres":
-            self._direct = Database(Address(setting), database.timeout)
+        #: Where NOTIFY is listened for: the register's own database, or a way past its pooler.
+        self.server = database
+        self.broker: Broker | None = None
+        if setting.startswith(("amqp://", "amqps://")):
+            self.broker = _open_broker(setting)
+        elif setting.startswith("postgres") and database.address.kind == "postgres":
+            self.server = Database(Address(setting), database.timeout)
         elif setting not in ("auto", "off"):
-            raise ConfigError('register.wakeup must be "auto", "off" or a direct postgresql:// URL')
+            raise ConfigError(
+                'register.wakeup must be "auto", "off", an amqp:// URL, or for PostgreSQL a direct '
+                "postgresql:// URL"
+            )
+
+    def close(self) -> None:
+        self.server.close()
+        if self.broker:
+            self.broker.close()
 
     def in_transaction(self, link: Link, register: str, wake: Wake) -> list[Step]:
         if self._off or not wake.topics:
@@ -41,27 +53,44 @@ class Wakeups:
         return link.wake_steps(_channels(register, wake.topics), _hint(wake))
 
     def after_commit(self, register: str, wake: Wake) -> None:
-        if self._pipes and wake.topics and not self._off:
+        if self._off or not wake.topics:
+            return
+        if self.broker:
+            self.broker.publish(_channels(register, wake.topics), _hint(wake))
+        if self._pipes:
             wake_fifos(self._pipes, set(_channels(register, wake.topics)), _hint(wake))
 
     def listen(self, register: str, topics: Sequence[str], shared: bool) -> Listener | None:
         """A `shared` listener uses the connection that its thread, the only one, queries on."""
         channels = _channels(register, topics)
-        if self._off or self._database.address.kind == "mysql":
+        if self.broker:
+            return self.broker.listen(channels)
+        if self._off or self.server.address.kind == "mysql":
             return None
         if self._pipes:
             try:
                 return FifoListener(self._pipes, channels)
             except OSError:
                 return None
-        if shared and not self._direct:
-            return self._database.use(lambda link: _listen_on(link, channels))
-        link = (self._direct or self._database).connect()
+        if shared:
+            return self.server.use(lambda link: _listen_on(link, channels))
+        link = self.server.connect()
         try:
             return _listen_on(link, channels)
         finally:
             if not link.listening:
                 link.close()
+
+
+def _open_broker(url: str) -> "Broker":
+    try:
+        from distrib.registry.broker import Broker
+    except ImportError:
+        raise ConfigError(
+            "an amqp:// wake-up needs pika: install distrib with its [amqp] extra, as in "
+            "pip install '.[amqp]'"
+        ) from None
+    return Broker(url)
 
 
 def _listen_on(link: Link, channels: Sequence[str]) -> Listener | None:

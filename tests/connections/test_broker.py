@@ -1,0 +1,95 @@
+"""RabbitMQ carries the wake-ups, and the database stays the only truth."""
+
+from contextlib import closing
+
+import psutil
+import pytest
+
+from distrib import Registry
+from distrib.config import Config
+from distrib.fleet import topics
+from support.brokers import RabbitMQ
+from support.cluster import Cluster, appends
+from support.configs import write_toml
+from support.poolers import PgBouncer
+from support.servers import PASSWORD
+from support.waiting import wait_for
+
+# Far beyond any wait below, so that only a wake-up can deliver in time.
+ASLEEP = {"heartbeat": 3600, "ttl": 36000, "poll": 3600}
+
+
+def use_broker(cluster, url):
+    sender = {"url": cluster.url, "wakeup": url}
+    write_toml(cluster.config, {"register": sender, "security": {"signing_key": "signing.key"}})
+    return {"register": {"wakeup": url}}
+
+
+def connections_to(port, node):
+    return [it for it in psutil.Process(node.pid).net_connections() if it.raddr[1:] == (port,)]
+
+
+def test_a_broker_wakes_agents_that_hold_no_connection(postgresql_url, mysql_url, tmp_path):
+    """One test, since a broker takes seconds to start."""
+    with RabbitMQ() as broker, PgBouncer(postgresql_url) as pooler:
+        for name, url in ("pooled", pooler.url), ("mysql", mysql_url):
+            with Cluster(tmp_path / name, url) as cluster:
+                check_wakeups(cluster, broker)
+        with Cluster(tmp_path / "outage", pooler.url) as cluster:
+            check_outage(cluster, broker)
+
+
+def check_wakeups(cluster, broker):
+    options = use_broker(cluster, broker.url)
+    instance = ASLEEP | {"queues": ["jobs"]}
+    nodes = cluster.nodes(3, {"note": appends()}, instance=instance, **options)
+    for command in ["broadcast", "note"], ["submit", "note", "--queue", "jobs"]:
+        assert cluster.cli(*command, "--wait", "30").returncode == 0
+    port = cluster.fleet.store.database.address.url.port
+    wait_for(lambda: not any(connections_to(port, node) for node in nodes))
+
+    # What web-1 and web-2 listen for.
+    store = cluster.fleet.store
+    heard = [store.listen([topics.inbox(it.id), topics.COMMANDS]) for it in nodes[:2]]
+    with closing(heard[0]) as target, closing(heard[1]) as other:
+        wait_for(lambda: target.is_working and other.is_working)
+        target.drain(), other.drain()
+        assert cluster.fleet.broadcast("note", to="web-1").wait(30).ok
+        store.wake([topics.COMMANDS], b"last")
+        wait_for(target.drain)
+        assert wait_for(other.drain) == [b"last"]
+
+    code, findings = cluster.json("doctor")
+    assert code == 0 and "arrived in" in str(findings)
+    with Registry(Config(cluster.config)) as registry:
+        register = registry.register()
+        register.subscribe("/news/")
+        sender = cluster.spawn("send", "/news/", "hello")
+        assert register.read(msg_limit=1, poll_interval=3600, time_limit=30) == ["hello"]
+        assert sender.wait() == 0
+
+
+def check_outage(cluster, broker):
+    options = use_broker(cluster, broker.url)
+    poller = cluster.node("poller", instance=ASLEEP | {"poll": 0.1}, **options)
+    sleeper = cluster.node("sleeper", instance=ASLEEP, **options)
+    witness = cluster.node("witness", **options)
+    broker.kill()
+    assert cluster.cli("broadcast", "clearCache", "--to", poller.id, "--wait", "30").returncode == 0
+    wait_for(lambda: "cannot use the broker" in cluster.cli("nodes").stdout)
+    done = cluster.cli("doctor")
+    assert done.returncode == 1 and "cannot use the broker" in done.stdout
+    broker.start()
+    wait_for(lambda: connections_to(broker.port, sleeper))
+    for _ in range(2):  # the first may be found by the look that follows a reconnection
+        assert cluster.cli("broadcast", "ping", "--to", sleeper.id, "--wait", "30").returncode == 0
+    wait_for(lambda: "cannot use the broker" not in cluster.cli("nodes").stdout)
+    assert PASSWORD not in done.stdout + witness.log
+
+
+@pytest.mark.parametrize("url", ["amqp://user:secret@host:port/", "amqp://u:secret@h/?nonsense=1"])
+def test_a_malformed_broker_url_is_refused_without_its_password(sqlite_cluster, url):
+    use_broker(sqlite_cluster, url)
+    done = sqlite_cluster.cli("broadcast", "ping")
+    assert done.returncode == 2 and "register.wakeup is malformed" in done.stderr
+    assert "secret" not in done.stderr
