@@ -10,6 +10,7 @@ from distrib.daemon.lanes import Lanes
 from distrib.daemon.membership import Membership
 from distrib.errors import UsageError
 from distrib.fleet import commands
+from distrib.fleet.bursts import BURST_HINT, WINDOW
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Message
 
@@ -33,7 +34,7 @@ class Inbox:
         self._lanes = lanes
         self._done = done
         self._held: dict[str, Delivery] = {}
-        self._rested_at = 0.0
+        self._rested_at = self._burst_ends = 0.0
         #: When to read next, by the monotonic clock.
         self.read_at = 0.0
         #: Whether the last read took in all that is due.
@@ -69,7 +70,7 @@ class Inbox:
                 read_at = min(read_at, time.monotonic() + early)
             else:
                 self.accept(delivery)
-        self.read_at = read_at
+        self.read_at = min(read_at, self._burst_ends) if began < self._burst_ends else read_at
         self.is_complete = read_at > 0 and len(messages) < _MOST_HELD
 
     def look_for_kills(self) -> None:
@@ -98,8 +99,10 @@ class Inbox:
 
     def take_hint(self, hint: bytes) -> None:
         """A ping rides in its wake-up. It is answered only if the inbox really holds it."""
-        delivery = self._ping_in(hint)
-        if delivery is None:
+        if hint == BURST_HINT:
+            self._burst_ends = time.monotonic() + WINDOW
+            self.read_at = min(self.read_at, max(self._burst_ends, self._rested_at))
+        elif (delivery := self._ping_in(hint)) is None:
             self.expect_mail()
         elif delivery.id not in self._held:
             self.accept(delivery)

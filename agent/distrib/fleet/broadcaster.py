@@ -3,6 +3,7 @@
 import os
 import pwd
 import socket
+import time
 from functools import cache
 
 import msgspec
@@ -13,6 +14,7 @@ from distrib import limits
 from distrib.durations import LONGEST, micros
 from distrib.errors import RegisterError, SetupError, UsageError
 from distrib.fleet import commands, plans, records, topics
+from distrib.fleet.bursts import Bursts
 from distrib.fleet.commands import Command
 from distrib.fleet.instances import read_instances
 from distrib.fleet.records import Record
@@ -51,6 +53,7 @@ class Broadcaster:
         self._store = store
         self._signer = signer
         self._retention = retention
+        self._bursts = Bursts(store)
 
     def send(self, request: Request, key: str | None, sender: str | None) -> Broadcast:
         pack = self._pack_task if request.queue else self._pack_broadcast
@@ -89,7 +92,9 @@ class Broadcaster:
         # Only a ping may ride in a wake-up: nothing is lost if it runs without being read.
         rides = request.handler == "ping" and not plan and not request.delay
         wake = Wake([topics.COMMANDS] if everyone else inboxes, drafts[0].body if rides else b"")
-        parcel = _Parcel(Broadcast(store, record, audience.live), drafts, wake, replaced)
+        parcel = _Parcel(
+            Broadcast(store, record, audience.live, self._bursts.interrupt), drafts, wake, replaced
+        )
         if plan:
             drafts.append(progress_draft(record, plans.Progress(plans.FORMAT)))
         if request.retain:
@@ -141,8 +146,11 @@ class Broadcaster:
         """Stores it with a receipt. Returns whichever broadcast has the receipt's key."""
 
         def put(receipt: Draft) -> bool:
+            wake, began = self._bursts.choose(parcel.wake), time.monotonic()
             new = [receipt, *parcel.new]
-            return self._store.put_new(new, parcel.replacing, parcel.wake, parcel.replaced)
+            if stored := self._store.put_new(new, parcel.replacing, wake, parcel.replaced):
+                self._bursts.sent(wake, began)
+            return stored
 
         broadcast = parcel.broadcast
         command = broadcast.record.command

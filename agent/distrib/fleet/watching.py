@@ -23,10 +23,17 @@ _LONGEST_PAUSE = 0.1
 class Broadcast:
     """A command that has been stored."""
 
-    def __init__(self, store: SqlStore, record: Record, live: int | None = None) -> None:
+    def __init__(
+        self,
+        store: SqlStore,
+        record: Record,
+        live: int | None = None,
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> None:
         self._store = store
         self.record = record
         self._live = live
+        self._on_wait = on_wait
         self.id = record.command.id
         self.command = record.command.handler
         self.targets = record.targets
@@ -65,6 +72,7 @@ class Broadcast:
 
         Meanwhile it moves a rollout on, and it returns when one is paused.
         """
+        self._on_wait()
         started = heard = time.monotonic()
         deadline = math.inf if timeout is None else started + parse_duration(timeout)
         expected, self._live = self._live or 0, None

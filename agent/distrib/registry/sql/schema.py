@@ -55,5 +55,4 @@ messages = Table(
     ),
     # Led by the time, or a planner could take it for a way to one register's topics.
     Index("distrib_messages_purge", "purge_at", "register"),
-    mysql_engine="InnoDB",
 )
