@@ -87,7 +87,9 @@ def check_outage(cluster, broker):
     assert PASSWORD not in done.stdout + witness.log
 
 
-@pytest.mark.parametrize("url", ["amqp://user:secret@host:port/", "amqp://u:secret@h/?nonsense=1"])
+@pytest.mark.parametrize(
+    "url", ["amqp://u:secret@host:port/", "amqp://u:secret@h/?nonsense=1", "amqp://u:1/secret@h/"]
+)
 def test_a_malformed_broker_url_is_refused_without_its_password(sqlite_cluster, url):
     use_broker(sqlite_cluster, url)
     done = sqlite_cluster.cli("broadcast", "ping")

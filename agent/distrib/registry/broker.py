@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import pika
 
@@ -77,10 +78,14 @@ class Broker:
     def __init__(self, url: str) -> None:
         logging.getLogger("pika").propagate = False  # it logs a traceback for each failed try
         try:
+            parts = urlsplit(url)
+            if not parts.hostname or "@" in parts.path + parts.query + parts.fragment:
+                raise ValueError
             self._parameters = parameters = pika.URLParameters(url)
         except Exception:  # its text may hold the password
             raise ConfigError(
-                "register.wakeup is malformed: it should read amqp://USER:PASSWORD@HOST:PORT/VHOST"
+                "register.wakeup is malformed: it should read amqp://USER:PASSWORD@HOST:PORT/VHOST, "
+                "with / ? # and @ in the password percent-encoded"
             ) from None
         parameters.heartbeat = parameters.heartbeat or _HEARTBEAT
         parameters.socket_timeout = parameters.blocked_connection_timeout = _TIMEOUT
@@ -125,12 +130,14 @@ class Broker:
     def close(self) -> None:
         """Gives what was published a moment to leave. It may be used again afterwards."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._unsent or self.problem, _FLUSH)
-            if self._is_running:
+            if self._is_running and time.monotonic() < self._wanted_until:
                 self._nudge(linger=0)
-                if not self._listeners and not self.problem:
-                    # A process that exits with the connection open may take unread data with it.
-                    self._changed.wait_for(lambda: not self._is_running or self.problem, _FLUSH)
+                self._changed.wait_for(lambda: self.problem or self._is_flushed, _FLUSH)
+
+    @property
+    def _is_flushed(self) -> bool:
+        # A process that exits with the connection open may take unread data with it.
+        return not self._unsent if self._listeners else not self._is_running
 
     def _nudge(self, linger: float = _LINGER) -> None:
         self._wanted_until = time.monotonic() + linger
@@ -148,15 +155,20 @@ class Broker:
     def _run(self) -> None:
         failures = 0
         while True:
+            connection = None
             try:
-                with pika.BlockingConnection(self._parameters) as connection:
-                    channel = connection.channel()
-                    channel.exchange_declare(_EXCHANGE, "direct")
-                    self._connection, self.problem, failures = connection, None, 0
-                    self._serve(connection, channel)
+                connection = pika.BlockingConnection(self._parameters)
+                channel = connection.channel()
+                channel.exchange_declare(_EXCHANGE, "direct")
+                self._connection, self.problem, failures = connection, None, 0
+                self._serve(connection, channel)
             except Exception as error:
                 self._lost(error)
                 failures = min(failures + 1, 10)
+            with suppress(Exception):
+                if connection:
+                    connection.close()
+            if failures:
                 time.sleep(random.uniform(0, min(0.1 * 2**failures, _LONGEST_BACKOFF)))
             with self._changed:
                 self._connection = None
