@@ -1,20 +1,29 @@
 """Celery's remote control on Redis, with the workers' chatter turned off."""
 
+import json
 import socket
-import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from uuid import uuid4
 
 from celery import Celery
+from kombu import Consumer
 
-from benchmarks import ROOT
-from benchmarks.systems import RunningFleet
+from benchmarks.systems import (
+    PEERS,
+    PROGRAMS,
+    TIMEOUT,
+    RunningFleet,
+    make_caches,
+    output_of,
+    start_daemon,
+    wait_until_up,
+)
 from support.ports import HOST
-from support.processes import Child, environment
 from support.servers import Server, find_program
-from support.waiting import wait_for
 
-SIZES = (10, 50)
 _LEAN = ["--pool=solo", "--without-gossip", "--without-mingle", "--without-heartbeat"]
+_CLI = PROGRAMS / "celery"
 
 
 class Redis(Server):
@@ -25,35 +34,64 @@ class Redis(Server):
         socket.create_connection((HOST, self.port)).close()
 
 
-def start_worker(name, home, broker):
-    app = ["--app", "benchmarks.systems.celery_worker", "--broker", broker]
-    argv = [sys.executable, "-m", "celery", *app, "worker", "--hostname", name, *_LEAN]
-    with (home / "worker.log").open("wb") as log:
-        return Child(argv, cwd=home, env=environment({"PYTHONPATH": ROOT}), stdout=log, stderr=log)
+def succeeded(replies):
+    return [name for reply in replies for name, answer in reply.items() if "ok" in answer]
+
+
+def burst_with_replies(app, nodes, count):
+    """`control.broadcast` cannot ask for replies without waiting, so this does its two halves."""
+    replies = {str(uuid4()): [] for _ in range(count)}
+
+    def collect(body, message):
+        replies[message.headers["ticket"]].append(body)
+
+    with app.connection_for_write() as connection:
+        mailbox, channel = app.control.mailbox(connection), connection.default_channel
+        for ticket in replies:
+            mailbox._publish("ping", {}, reply_ticket=ticket, channel=channel)
+        with Consumer(channel, [mailbox.reply_queue], callbacks=[collect], no_ack=True):
+            for _ in range(count * nodes):
+                connection.drain_events(timeout=TIMEOUT)
+    return list(map(succeeded, replies.values()))
 
 
 @contextmanager
 def running(folder, nodes):
-    names = [f"web-{number}@localhost" for number in range(1, nodes + 1)]
-    caches = {name: folder / name / "cache" for name in names}
+    caches = make_caches(folder, nodes, suffix="@localhost")
     with Redis() as redis, ExitStack() as cleanup:
         broker = f"redis://{HOST}:{redis.port}"
-        workers = {}
-        for name, cache in caches.items():
-            cache.mkdir(parents=True)
-            workers[name] = start_worker(name, cache.parent, broker)
-            cleanup.callback(workers[name].destroy)
-        control = cleanup.enter_context(Celery(broker=broker)).control
+        celery = [_CLI, "--broker", broker]
+        worker = [*celery, "--app", "celery_worker", "worker", *_LEAN]
+        workers = [
+            start_daemon(
+                cleanup, [*worker, "--hostname", name], cache.parent, {"PYTHONPATH": PEERS}
+            )
+            for name, cache in caches.items()
+        ]
+        app = cleanup.enter_context(Celery(broker=broker))
 
-        def broadcast(command, timeout=60):
+        def broadcast(command, timeout=TIMEOUT):
             # With a limit, it returns at the last reply instead of waiting out the timeout.
-            replies = control.broadcast(command, reply=True, limit=nodes, timeout=timeout)
-            return [name for reply in replies for name, answer in reply.items() if "ok" in answer]
+            return succeeded(
+                app.control.broadcast(command, reply=True, limit=nodes, timeout=timeout)
+            )
 
-        def all_answer():
-            for name, worker in workers.items():
-                assert worker.poll() is None, (folder / name / "worker.log").read_text()
-            return len(broadcast("ping", timeout=1)) == nodes
+        def burst_without_replies(count):
+            for _ in range(count):
+                app.control.broadcast("ping")
+            # Workers take commands in order, so this one's replies mark the end.
+            return [broadcast("ping")]
 
-        wait_for(all_answer, timeout=60 + 2 * nodes, what="Celery's workers to answer")
-        yield RunningFleet(caches, broadcast)
+        def cli(*options):
+            output = output_of([*celery, "inspect", "ping", "--json", *options])
+            return succeeded([json.loads(output)])
+
+        wait_until_up(workers, lambda: len(broadcast("ping", 1)) == nodes, "Celery's workers")
+        forms = {name: {"": partial(broadcast, name)} for name in ("ping", "true", "clearCache")}
+        forms["burst"] = {
+            "all replies collected": partial(burst_with_replies, app, nodes),
+            "no replies but a final ping": burst_without_replies,
+        }
+        forms["cli"] = {"plain": cli, "-d lists every node": partial(cli, "-d", ",".join(caches))}
+        forms["help"] = {"": [_CLI]}
+        yield RunningFleet(caches, [worker.pid for worker in workers], forms)

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from benchmarks.systems.distrib_agents import agents
 from support.servers import Postgres
 
-SIZES = (10, 50)
-
 
 @contextmanager
 def running(folder, nodes):

@@ -2,8 +2,6 @@
 
 from benchmarks.systems.distrib_agents import agents
 
-SIZES = (10,)
-
 
 def running(folder, nodes):
     return agents(folder, nodes, f"sqlite:///{folder}/distrib.db")

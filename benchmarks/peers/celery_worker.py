@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 from celery import Celery
 from celery.worker.control import control_command
@@ -14,3 +15,9 @@ def clear_cache(state):
     for folder in os.listdir("cache"):
         shutil.rmtree(f"cache/{folder}")
     return {"ok": "cleared"}
+
+
+@control_command(name="true")
+def run_true(state):
+    subprocess.run(["/bin/true"], capture_output=True, check=True)
+    return {"ok": "ran"}
