@@ -6,16 +6,13 @@ import msgspec
 
 from distrib import limits
 from distrib.fleet import topics
-from distrib.fleet.instances import Instance, as_instance, read_instances
+from distrib.fleet.instances import find_instances, find_worker
 from distrib.fleet.plans import Progress
 from distrib.fleet.records import Record
 from distrib.fleet.reports import Facts
 from distrib.fleet.results import Result, as_result, read_results
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Message
-
-#: Up to this many registrations are read one by one; for more, one scan is quicker.
-_FEW = 50
 
 
 def gather_facts(store: SqlStore, record: Record) -> Facts:
@@ -40,14 +37,16 @@ def _gather(store: SqlStore, record: Record, targets: Sequence[str], whole: bool
     def answers() -> dict[str, Result]:
         if whole:
             return read_results(store, command.id)
-        places = [(topics.results(command.id), target) for target in targets]
-        return {it.key: as_result(it) for it in store.get_each(places, limits.BODY_BYTES) if it}
+        found = store.get_all([topics.results(command.id)], targets, limits.BODY_BYTES)
+        return {it.key: as_result(it) for it in found}
 
     results = answers()
     silent = [] if command.queue and results else [it for it in targets if it not in results]
     if not silent:
         return Facts(record, store.now(), results)
-    instances = find_instances(store, None if command.queue else silent)
+    instances = (
+        find_worker(store, command.queue) if command.queue else find_instances(store, silent)
+    )
     now = store.now()
     messages = find_messages(store, record, silent)
     if len(messages) < len(silent):  # they answered between the two reads
@@ -55,19 +54,11 @@ def _gather(store: SqlStore, record: Record, targets: Sequence[str], whole: bool
     return Facts(record, now, results, messages, instances)
 
 
-def find_instances(store: SqlStore, names: Sequence[str] | None) -> dict[str, Instance]:
-    """At least those of these names, or all."""
-    if names is None or len(names) > _FEW:
-        return {instance.id: instance for instance in read_instances(store)}
-    found = store.get_each([(topics.INSTANCES, name) for name in names], limits.BODY_BYTES)
-    now = store.now()
-    return {it.key: instance for it in found if it and (instance := as_instance(it, now))}
-
-
 def find_messages(store: SqlStore, record: Record, targets: Sequence[str]) -> dict[str, Message]:
     """The command's messages that are not settled, without their bodies."""
-    found = store.get_each([(record.topic_of(it), record.command.id) for it in targets], 0)
-    return {target: message for target, message in zip(targets, found, strict=True) if message}
+    addressees = {record.topic_of(target): target for target in targets}
+    found = store.get_all(list(addressees), [record.command.id], most_bytes=0)
+    return {addressees[message.topic]: message for message in found}
 
 
 def as_progress(message: Message | None) -> Progress | None:

@@ -11,15 +11,19 @@ from msgspec.structs import asdict
 
 from distrib.errors import UsageError
 from distrib.fleet import topics
-from distrib.fleet.facts import gather_facts
+from distrib.fleet.facts import gather_facts, gather_some
 from distrib.fleet.instances import moment
 from distrib.fleet.records import RECORD_BYTES, Record, as_record
-from distrib.fleet.reports import build_report
+from distrib.fleet.reports import build_report, result_of
 from distrib.fleet.results import Result
 from distrib.registry.sql.store import SqlStore
 
 #: Larger records are fetched one by one, so that a page stays small.
 _PAGED_BYTES = 64 * 1024
+#: Up to this many targets, all results are read.
+_FEW = 50
+#: No output can hold this, since JSON escapes the quotes in a string.
+_OK = b'"status":"ok"'
 
 
 class Entry(Struct):
@@ -51,7 +55,7 @@ def _entries(store: SqlStore, node: str | None, name: str | None) -> Iterator[En
         command = record.command
         if name not in (None, command.handler) or (node and not _may_involve(store, record, node)):
             continue
-        results = build_report(gather_facts(store, record)).results
+        results = _results(store, record, node)
         if node and node not in results:
             continue
         only = next(iter(results.values())) if len(results) == 1 else None
@@ -67,8 +71,19 @@ def _entries(store: SqlStore, node: str | None, name: str | None) -> Iterator[En
         )
 
 
+def _results(store: SqlStore, record: Record, node: str | None) -> dict[str, Result]:
+    """In a large fleet, of a result that is ok only the status is read, unless it is `node`'s."""
+    command_id, targets = record.command.id, record.targets
+    if len(targets) <= _FEW or (record.plan and store.get(topics.ROLLOUTS, command_id)):
+        return build_report(gather_facts(store, record)).results
+    succeeded = set(store.keys_containing(topics.results(command_id), _OK)) - {node}
+    others = [target for target in targets if target not in succeeded]
+    facts = gather_some(store, record, others)
+    return dict.fromkeys(targets, Result("", "ok")) | {it: result_of(it, facts) for it in others}
+
+
 def _records(store: SqlStore) -> Iterator[Record]:
-    for message in store.walk(topics.BROADCASTS, most_bytes=_PAGED_BYTES, newest=True, page=200):
+    for message in store.walk(topics.BROADCASTS, most_bytes=_PAGED_BYTES, newest=True, page=50):
         whole = message if message.body else store.get(message.topic, message.key, RECORD_BYTES)
         if whole and (record := as_record(whole)):
             yield record
@@ -79,5 +94,5 @@ def _may_involve(store: SqlStore, record: Record, node: str) -> bool:
     command = record.command
     if not command.queue:
         return node in record.targets
-    places = (topics.queue(command.queue), command.id), (topics.results(command.id), node)
-    return any(store.get_each(places, most_bytes=0))
+    queued = store.get(topics.queue(command.queue), command.id, most_bytes=0)
+    return bool(queued or store.get(topics.results(command.id), node, most_bytes=0))

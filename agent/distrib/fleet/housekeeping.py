@@ -8,7 +8,7 @@ from distrib import limits
 from distrib.durations import DAY, micros
 from distrib.errors import UsageError
 from distrib.fleet import commands, topics
-from distrib.fleet.instances import Instance, read_instances
+from distrib.fleet.instances import Instance, as_instances, find_instances
 from distrib.fleet.records import RECORD_BYTES, Record, as_record
 from distrib.fleet.results import Result, settle_for
 from distrib.registry.keys import first_key_at
@@ -16,6 +16,8 @@ from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Draft, Message
 
 _BATCH = 500
+#: A sweep looks at this many registrations and inbox messages, and the next goes on from there.
+_PAGE = 1000
 _LEASE = "housekeeping"
 #: Counting the results is the one step whose cost grows with the history.
 _COUNT_EVERY = 300
@@ -30,6 +32,8 @@ class Housekeeper:
         self._counted = -math.inf
         self._crowded_out = ""
         self._swept_to = ""
+        self._last_inbox = ""
+        self._last_instance = ""
 
     def lead(self, lease: float) -> bool:
         """Take or renew the lease, if nobody else holds it."""
@@ -55,27 +59,34 @@ class Housekeeper:
         """One batch of each chore. Returns whether there is more to do."""
         # An agent must learn that a clearCache has expired, so inboxes are not pruned.
         pruned = self._store.prune(_BATCH, spare=topics.COMMANDS)
+        self._sweep_inboxes(retention)
         departed = self._sweep_instances(retention)
         return self._sweep_history(retention) or departed or pruned == _BATCH
 
-    def _sweep_instances(self, retention: float) -> bool:
-        store = self._store
-        # Counted first: an inbox that is seen before its node is seen to be gone is an orphan.
-        backlog = store.count_below(topics.COMMANDS)
-        instances = {topics.inbox(it.id): it for it in read_instances(store)}
-        now = store.now()
-        orphans = [inbox for inbox in backlog if inbox not in instances or instances[inbox].lapsed]
+    def _sweep_inboxes(self, retention: float) -> None:
+        # Read first: an inbox that is seen before its node is seen to be gone is an orphan.
+        page = self._store.topics_below(topics.COMMANDS, self._last_inbox, _PAGE)
+        self._last_inbox = page[-1] if len(page) == _PAGE else ""
+        inboxes = set(page)
+        found = find_instances(self._store, list({topics.last_part(it) for it in inboxes}))
+        instances = {topics.inbox(name): it for name, it in found.items()}
+        orphans = [inbox for inbox in inboxes if inbox not in instances or instances[inbox].lapsed]
         for inbox in random.sample(orphans, min(len(orphans), 100)):
             self._expire_inbox(inbox, instances.get(inbox), retention)
+
+    def _sweep_instances(self, retention: float) -> bool:
+        store = self._store
+        page = store.scan(topics.INSTANCES, after=self._last_instance, limit=_PAGE)
+        self._last_instance = page[-1].key if len(page) == _PAGE else ""
+        now = store.now()
         long_ago = now - micros(min(DAY, retention))
         gone = [
             it.message
-            for inbox, it in instances.items()
+            for it in as_instances((it for it in page if it.expires_at <= now), now)
             if it.message.expires_at < long_ago
-            or (it.lapsed and it.state == "left" and inbox not in backlog)
+            or (it.state == "left" and not store.count(topics.inbox(it.id)))
         ]
-        store.remove(gone[:_BATCH])
-        return len(gone) > _BATCH
+        return bool(store.remove(gone) and self._last_instance)
 
     def _expire_inbox(self, inbox: str, instance: Instance | None, retention: float) -> None:
         """If its node returns it joins anew and clears its cache, so nobody needs these."""

@@ -1,19 +1,21 @@
 """Registrations, and the state of the nodes behind them."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from distrib import limits
 from distrib.fleet import topics
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Message
 
 FORMAT = 1
 MISSED_HEARTBEATS = 3
+_WORKERS_PAGE = 32
 
 State = Literal["live", "late", "left", "lost"]
 
@@ -69,8 +71,35 @@ def owner_name(incarnation: str) -> str:
 
 def read_instances(store: SqlStore) -> list[Instance]:
     """In the order of their ids, the lapsed ones too."""
-    messages = store.scan(topics.INSTANCES)
-    now = store.now()
+    return as_instances(store.scan(topics.INSTANCES), store.now())
+
+
+def find_instances(store: SqlStore, names: Sequence[str]) -> dict[str, Instance]:
+    messages = store.get_all([topics.INSTANCES], names, limits.BODY_BYTES)
+    return {it.id: it for it in as_instances(messages, store.now())}
+
+
+def read_with_clones(store: SqlStore, names: Sequence[str]) -> list[Instance]:
+    """In the order of their ids. A clone's id is its original's, cut to fit, and a suffix."""
+    found = find_instances(store, names)
+    for name in names:
+        similar = store.scan_prefix(topics.INSTANCES, f"{name[: limits.ID_LENGTH - 5]}-")
+        found |= {it.id: it for it in as_instances(similar, store.now())}
+    return [found[name] for name in sorted(found)]
+
+
+def find_worker(store: SqlStore, queue: str) -> dict[str, Instance]:
+    """Some registrations: one of a live node that serves the queue is among them, if any is."""
+    after, limit = "", _WORKERS_PAGE
+    while True:
+        names = store.keys_containing(topics.INSTANCES, msgspec.json.encode(queue), after, limit)
+        found = find_instances(store, names)
+        if len(names) < limit or queue in served_queues(found.values()):
+            return found
+        after, limit = names[-1], 2 * limit
+
+
+def as_instances(messages: Iterable[Message], now: int) -> list[Instance]:
     return [instance for message in messages if (instance := as_instance(message, now))]
 
 

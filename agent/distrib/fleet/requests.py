@@ -10,11 +10,14 @@ from msgspec import Struct, field
 from distrib import limits
 from distrib.durations import DurationLike, parse_duration
 from distrib.errors import NoTargetsError, UsageError
-from distrib.fleet.instances import Instance
+from distrib.fleet.instances import Instance, read_instances, read_with_clones
 from distrib.fleet.plans import Pace, Plan, Share, make_pace, make_plan
 from distrib.fleet.selector import Patterns, Selector, Where, make_selector
 from distrib.registry.bodies import encode_body
+from distrib.registry.sql.store import SqlStore
 from distrib.text import counted, did_you_mean, natural_order
+
+_FEW = 20
 
 
 class Options(TypedDict, total=False):
@@ -119,6 +122,21 @@ class Preview(Struct):
     #: The targets that would reject it for want of the handler, and what may have been meant.
     without_handler: list[str]
     hint: str | None
+
+
+def names_few(selector: Selector) -> bool:
+    """Whether it is for a few nodes, all named exactly."""
+    return 0 < len(selector.to) == len(selector.named) <= _FEW
+
+
+def read_candidates(store: SqlStore, selector: Selector) -> list[Instance]:
+    """At least the registrations that it matches. A few named nodes cost the same in any fleet."""
+    if names_few(selector):
+        found = read_with_clones(store, selector.to)
+        # Otherwise it is refused, and a hint takes all the names.
+        if selector.named <= {it.id for it in found if not it.lapsed}:
+            return found
+    return read_instances(store)
 
 
 def preview(request: Request, instances: list[Instance]) -> Preview:

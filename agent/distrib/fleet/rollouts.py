@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from distrib.errors import NotFoundError, UsageError
 from distrib.fleet import commands, topics
-from distrib.fleet.facts import as_progress, find_instances, gather_some
+from distrib.fleet.facts import as_progress, gather_some
+from distrib.fleet.instances import find_instances
 from distrib.fleet.plans import Progress, go_on, judge_wave
 from distrib.fleet.records import Record, read_record
 from distrib.fleet.reports import result_of
@@ -18,7 +19,7 @@ from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wake
 from distrib.registry.store import Draft, Message
 
-_CHUNK = 50
+_CHUNK = 256
 
 
 def progress_draft(record: Record, progress: Progress) -> Draft:
@@ -84,8 +85,11 @@ class Rollout:
         return self._plan.wave(self._record.targets, number)
 
     def _any_live(self, targets: list[str]) -> bool:
-        found = find_instances(self._store, targets)
-        return any(it in found and found[it].state == "live" for it in targets)
+        return any(
+            instance.state == "live"
+            for start in range(0, len(targets), _CHUNK)
+            for instance in find_instances(self._store, targets[start : start + _CHUNK]).values()
+        )
 
     def _wave_results(self, wave: list[str]) -> list[Result] | None:
         """None as soon as one target is found that is still awaited."""

@@ -57,7 +57,7 @@ def clock(link: type[Link]) -> sa.Select[Any]:
 def _message(link: type[Link]) -> sa.Select[Any]:
     body = sa.case((link.length(_row.body) <= _number("most_bytes"), _row.body))
     state = (_row[name] for name in ("version", "kill", "ready_at", "expires_at", "touched_at"))
-    return sa.select(_row.key, body, *state, _row.owner, _row.attempts, link.now)
+    return sa.select(_row.key, body, *state, _row.owner, _row.attempts, link.now.label("now"))
 
 
 def claimed(link: type[Link]) -> sa.Select[Any]:
@@ -75,6 +75,44 @@ def select(link: type[Link], readable: bool, single: bool, newest: bool) -> sa.S
     else:
         query = query.where(_IN_TOPIC, _row.key > _text("after")).order_by(_row.key)
     return query.limit(_number("limit"))
+
+
+def select_listed(link: type[Link]) -> sa.Select[Any]:
+    """PostgreSQL's planner may take a list for a filter on a scan, so this looks up each pair."""
+    topic, key = (
+        sa.func.json_array_elements_text(sa.cast(_text(name), sa.JSON)).table_valued("value")
+        for name in ("topics", "keys")
+    )
+    one = _message(link).add_columns(_row.topic).correlate_except(messages)
+    one = one.where(_IN_REGISTER, _row.topic == topic.c.value, _row.key == key.c.value)
+    found = one.limit(sa.literal_column("1")).lateral("found")
+    pairs = sa.join(topic, key, sa.true())
+    return sa.select(found).select_from(pairs.join(found, sa.true()))
+
+
+def select_among(link: type[Link], topics: int, keys: int) -> sa.Select[Any]:
+    query = _message(link).add_columns(_row.topic)
+    query = query.where(_IN_REGISTER, _among("topic", topics), _among("key", keys))
+    return query.with_hint(messages, "FORCE INDEX (PRIMARY)", "mysql")
+
+
+def _among(column: str, count: int) -> Condition:
+    return _row[column].in_([_text(f"{column}{number}") for number in range(count)])
+
+
+def select_between(link: type[Link]) -> sa.Select[Any]:
+    return _message(link).where(_IN_TOPIC, _row.key > _text("first"), _row.key < _text("last"))
+
+
+def keys_containing(link: type[Link]) -> sa.Select[Any]:
+    find = sa.func.strpos if link.dialect.name == "postgresql" else sa.func.instr
+    contains = find(_row.body, _text("part")) > sa.literal_column("0")
+    query = sa.select(_row.key).where(_IN_TOPIC, _row.key > _text("after"), contains)
+    return query.order_by(_row.key).limit(_number("limit"))
+
+
+def topics_in_order(link: type[Link]) -> sa.Select[Any]:
+    return sa.select(_row.topic).where(_IN_TOPICS).order_by(_row.topic).limit(_number("limit"))
 
 
 def next_ready(link: type[Link]) -> sa.Select[Any]:
@@ -97,8 +135,10 @@ def topic_from_end(link: type[Link]) -> sa.Select[Any]:
 
 def expired(link: type[Link]) -> sa.Select[Any]:
     outside = (_row.topic <= _text("first")) | (_row.topic >= _text("last"))
+    # Hidden from the primary key, through which SQLite would read the whole history.
+    in_register = _row.register + sa.literal_column("''", sa.Text) == _text("in_register")
     due = sa.select(_row.topic, _row.key, _row.version).where(
-        _IN_REGISTER, _row.purge_at <= link.now, outside
+        in_register, _row.purge_at <= link.now, outside
     )
     return due.order_by(_row.purge_at).limit(_number("limit"))
 
@@ -108,7 +148,7 @@ def remove(link: type[Link]) -> sa.Delete:
 
 
 def _among_keys(count: int) -> Condition:
-    return _IN_TOPIC & _row.key.in_([_text(f"key{number}") for number in range(count)])
+    return _IN_TOPIC & _among("key", count)
 
 
 def lock_keys(link: type[Link], count: int) -> sa.Select[Any]:

@@ -53,6 +53,11 @@ messages = Table(
         Text().with_variant(BLOB(), "sqlite").with_variant(BLOB(2**32 - 1), "mysql"),
         nullable=False,
     ),
-    # Led by the time, or a planner could take it for a way to one register's topics.
-    Index("distrib_messages_purge", "purge_at", "register"),
+    # Led by the time, and partial, or a planner could take it for a way to one register's topics.
+    Index(
+        "distrib_messages_purge",
+        "purge_at",
+        "register",
+        postgresql_where=text("purge_at IS NOT NULL"),
+    ),
 )

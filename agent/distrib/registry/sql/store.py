@@ -1,8 +1,11 @@
 """The operations that a fleet needs, beyond those of every store."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
+from operator import methodcaller
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from distrib import limits
@@ -13,6 +16,8 @@ from distrib.registry.sql.wakeups import Wake
 from distrib.registry.store import FOREVER, Draft, Message
 
 _NO_WAKE = Wake(())
+#: MariaDB turns a list of 1,000 values into a subquery, which it plans worse.
+_LISTED = 512
 
 
 class Fence(NamedTuple):
@@ -60,17 +65,47 @@ class SqlStore(BaseSqlStore):
         """One message, whatever its state."""
         return next(iter(self._select(topic, False, key, "", 1, most_bytes)), None)
 
-    def get_each(self, places: Sequence[tuple[str, str]], most_bytes: int) -> list[Message | None]:
-        """The message at each topic and key."""
-        rows = [
-            {"in_register": self.name, "in_topic": topic, "at_key": key, "most_bytes": most_bytes}
-            for topic, key in places
-        ]
-        replies = self._each(queries.select, (False, True, False), rows)
-        return [
-            next(iter(self._messages(topic, reply)), None)
-            for (topic, _), reply in zip(places, replies, strict=True)
-        ]
+    def get_all(self, topics: Sequence[str], keys: Sequence[str], most_bytes: int) -> list[Message]:
+        """The messages that have one of the topics and one of the keys, in any order."""
+        if not topics or not keys:
+            return []
+        common: Params = {"in_register": self.name, "most_bytes": most_bytes}
+        if self.database.address.kind == "postgres":
+            lists = {"topics": msgspec.json.encode(topics), "keys": msgspec.json.encode(keys)}
+            return self._with_topics(self._each(queries.select_listed, (), [common | lists])[0])
+        found = []
+        for some_topics, some_keys in product(_lists("topic", topics), _lists("key", keys)):
+            sizes, params = (len(some_topics), len(some_keys)), common | some_topics | some_keys
+            ask = methodcaller("one", queries.select_among, *sizes, **params)
+            found += self._with_topics(self.database.use(ask))
+        return found
+
+    def _with_topics(self, reply: Reply) -> list[Message]:
+        """Of rows that end with their topic."""
+        found = self._messages("", Reply([row[:-1] for row in reply.rows], 0))
+        for message, row in zip(found, reply.rows, strict=True):
+            message.topic = row[-1].decode(errors="replace")
+        return found
+
+    def scan_prefix(self, topic: str, prefix: str) -> list[Message]:
+        """Like `scan`, of the keys that go on after `prefix`, in any order."""
+        params: Params = below(prefix) | {"in_topic": topic, "most_bytes": limits.BODY_BYTES}
+        return self._messages(topic, self._one(queries.select_between, **params))
+
+    def keys_containing(
+        self, topic: str, part: bytes, after: str = "", limit: int = FOREVER
+    ) -> list[str]:
+        """The keys of the messages whose bodies contain `part`, in order."""
+        reply = self._one(
+            queries.keys_containing, in_topic=topic, part=part, after=after, limit=limit
+        )
+        return [key.decode(errors="replace") for (key,) in reply.rows]
+
+    def topics_below(self, parent: str, after: str, limit: int) -> list[str]:
+        """The topic of each of the next `limit` messages below `parent`, in order."""
+        params: Params = below(parent) | {"first": after or parent, "limit": limit}
+        rows = self._one(queries.topics_in_order, **params).rows
+        return [topic.decode(errors="replace") for (topic,) in rows]
 
     def next_ready(self, topic: str, since: int | None = None) -> int | None:
         """The first time after `since`, or from now on, at which a message becomes readable."""
@@ -99,11 +134,7 @@ class SqlStore(BaseSqlStore):
         return {topic.decode(errors="replace"): int(count) for topic, count in rows}
 
     def claimed_below(self, parent: str, most_bytes: int) -> list[Message]:
-        rows = self._one(queries.claimed, **below(parent), most_bytes=most_bytes).rows
-        return [
-            self._messages(topic.decode(errors="replace"), Reply([row], 0))[0]
-            for *row, topic in rows
-        ]
+        return self._with_topics(self._one(queries.claimed, **below(parent), most_bytes=most_bytes))
 
     def topic_from_end(self, parent: str, skip: int) -> str | None:
         """The topic of the message that has `skip` others after it, below `parent`."""
@@ -184,3 +215,11 @@ class SqlStore(BaseSqlStore):
                 return [bool(self.remove([answers[0][0]]))]
             return [self.settle([answer], fence, durable)[0] for answer in answers]
         return [bool(reply.changed) for reply in replies]
+
+
+def _lists(column: str, values: Sequence[str]) -> Iterator[Params]:
+    """The parameters of each IN list. They are padded, so that few variants are compiled."""
+    for start in range(0, len(values), _LISTED):
+        some = values[start : start + _LISTED]
+        count = 1 << (len(some) - 1).bit_length()
+        yield {f"{column}{number}": some[number % len(some)] for number in range(count)}

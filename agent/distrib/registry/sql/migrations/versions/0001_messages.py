@@ -31,4 +31,9 @@ def upgrade() -> None:
         sa.Column("body", body, nullable=False),
         mysql_engine="InnoDB",
     )
-    op.create_index("distrib_messages_purge", "distrib_messages", ["purge_at", "register"])
+    op.create_index(
+        "distrib_messages_purge",
+        "distrib_messages",
+        ["purge_at", "register"],
+        postgresql_where=sa.text("purge_at IS NOT NULL"),
+    )
