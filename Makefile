@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+# Salt's pins clash with Celery's.
+SALT_VENV ?= .venv-salt
 # The tests mostly wait, so more workers than cores pay off.
 WORKERS ?= 4
 # Passed to pytest or to the benchmark, as in: make test ARGS="-k sqlite"
@@ -52,10 +54,10 @@ format: $(VENV)/.dev
 	$(VENV)/bin/ruff format
 	$(VENV)/bin/ruff check --fix
 
-bench: $(BENCH_VENV)/.peers
-	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+bench: $(BENCH_VENV)/.peers $(SALT_VENV)/.salt
+	SALT_VENV=$(SALT_VENV) $(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
-$(VENV)/bin/pip $(BENCH_VENV)/bin/pip:
+$(VENV)/bin/pip $(BENCH_VENV)/bin/pip $(SALT_VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distrib needs Python 3.11 or newer: name one with PYTHON=")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
@@ -69,4 +71,8 @@ $(VENV)/.dev: pyproject.toml $(PINS) | $(VENV)/bin/pip
 
 $(BENCH_VENV)/.peers: pyproject.toml $(PINS) benchmarks/requirements.txt | $(BENCH_VENV)/bin/pip
 	$(INSTALL) $(BENCH_VENV)/bin/python $(PIP) -e '.[dev]' -r benchmarks/requirements.txt
+	@touch $@
+
+$(SALT_VENV)/.salt: benchmarks/requirements-salt.txt | $(SALT_VENV)/bin/pip
+	$(SALT_VENV)/bin/python $(PIP) -r $<
 	@touch $@

@@ -84,7 +84,7 @@ class Broker:
             self._parameters = parameters = pika.URLParameters(url)
         except Exception:  # its text may hold the password
             raise ConfigError(
-                "register.wakeup is malformed: it should read amqp://USER:PASSWORD@HOST:PORT/VHOST, "
+                "register.wakeup is malformed: write amqp://USER:PASSWORD@HOST:PORT/VHOST, "
                 "with / ? # and @ in the password percent-encoded"
             ) from None
         parameters.heartbeat = parameters.heartbeat or _HEARTBEAT
