@@ -63,7 +63,8 @@ def with_processes(stack, folder, url, count):
 def with_threads(stack, folder, url, count, heartbeat):
     # Each woken agent logs in anew. With SCRAM, one machine would derive a key for both ends
     # of thousands of logins at once.
-    pooler = stack.enter_context(PgBouncer(url, max_client_conn=count + 100, auth_type="md5"))
+    room = {"max_client_conn": count + 100, "listen_backlog": count}
+    pooler = stack.enter_context(PgBouncer(url, auth_type="md5", **room))
     broker = stack.enter_context(RabbitMQ())
     cluster = stack.enter_context(Cluster(folder, pooler.url))
     register = {"url": pooler.url, "wakeup": broker.url}

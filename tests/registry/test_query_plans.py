@@ -3,7 +3,6 @@
 import re
 from contextlib import closing
 
-import pytest
 from psycopg.sql import Literal
 
 from distrib.registry.sql.address import Address
@@ -153,7 +152,6 @@ def test_hot_queries_neither_scan_nor_sort(url):
     check_plans(url)
 
 
-@pytest.mark.xfail(strict=True, reason="the planner settings are not applied behind a pooler")
 def test_hot_queries_neither_scan_nor_sort_behind_a_pooler(postgresql_url):
     migrate(postgresql_url)
     with PgBouncer(postgresql_url) as pooler:

@@ -45,7 +45,7 @@ class Connection:
         return not (self._thrift or wakeups.broker) and wakeups.server is self._store.database
 
     def fileno(self) -> int | None:
-        return self._listener.fileno() if self._listener else None
+        return self._listener.fileno() if self._listener and not self.problem else None
 
     def listen(self, wanted: Sequence[str]) -> None:
         """On each heartbeat, and before the inbox is read: it may have missed wake-ups."""
@@ -91,7 +91,10 @@ class Connection:
 
     def failed(self, error: Exception) -> None:
         """Jitter keeps a fleet from returning all at once to a server that has just come up."""
-        self.close()
+        if not self._store.wakeups.broker:  # a slow database must not set off a storm there too
+            self._stop_listening()
+        self._store.wakeups.server.close()
+        self.let_go()
         pause = random.uniform(0, min(0.1 * 2**self._failures, LONGEST_BACKOFF))
         self._failures = min(self._failures + 1, 10)
         self.retry_at, self._review_at = time.monotonic() + pause, 0

@@ -16,9 +16,8 @@ from distrib.errors import RegisterError, SetupError, UsageError
 from distrib.fleet import commands, plans, records, topics
 from distrib.fleet.bursts import Bursts
 from distrib.fleet.commands import Command
-from distrib.fleet.instances import read_instances
 from distrib.fleet.records import Record
-from distrib.fleet.requests import Audience, Request, pick_audience
+from distrib.fleet.requests import Audience, Request, names_few, pick_audience, read_candidates
 from distrib.fleet.retained import get_retained, retained_key, retire, seal_retained
 from distrib.fleet.rollouts import progress_draft, retained_payload_key
 from distrib.fleet.signing import Signer
@@ -81,14 +80,15 @@ class Broadcaster:
         store, place = self._store, retained_key(request.handler, request.selector)
         # Before the id is made, so that a retained command only ever gives way to a newer.
         replaced = get_retained(store, place) if request.retain and not request.pace else None
-        instances = read_instances(store)
+        instances = read_candidates(store, request.selector)
         audience = pick_audience(request, instances)
         command = self._command(request, sender, _default_ttl(request, audience))
         targets, plan = [it.id for it in audience.targets], audience.plan
         record = Record(records.FORMAT, command, targets, audience.lost, key, plan)
         inboxes = [topics.inbox(target) for target in (plan.wave(targets, 0) if plan else targets)]
         drafts = self._drafts(record, inboxes)
-        everyone = 2 * len(inboxes) > sum(not it.lapsed for it in instances)
+        most = 2 * len(inboxes) > sum(not it.lapsed for it in instances)
+        everyone = most and not names_few(request.selector)
         # Only a ping may ride in a wake-up: nothing is lost if it runs without being read.
         rides = request.handler == "ping" and not plan and not request.delay
         wake = Wake([topics.COMMANDS] if everyone else inboxes, drafts[0].body if rides else b"")

@@ -39,6 +39,8 @@ class Address:
                 "use postgresql://, mysql://, mariadb:// or sqlite:///"
             )
         self.kind = _KINDS[scheme]
+        #: Set once a connection has met a pooler, so that later ones need not ask.
+        self.is_pooled = False
         self.options = {
             name: values[-1]
             for name, values in self.url.normalized_query.items()

@@ -52,6 +52,12 @@ def _plain(text: str) -> Step:
 
 _BEGIN, _COMMIT = _plain("BEGIN"), _plain("COMMIT")
 _UNFLUSHED = _plain("SELECT set_config('synchronous_commit', 'off', true)")
+#: A plan that is made while the table is small, or from stale statistics, must still serve.
+_PLANNER = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off")
+#: Behind a pooler no setting outlasts its transaction.
+_PLANNER_ONCE = _plain(
+    "SELECT " + ", ".join(f"set_config('{name}', '{it}', true)" for name, it in _PLANNER.items())
+)
 _CONNECTION_USE = _plain(
     "SELECT sum(numbackends), current_setting('max_connections')::int"
     " - current_setting('superuser_reserved_connections')::int FROM pg_stat_database"
@@ -80,22 +86,21 @@ class PostgresLink(Link):
         self._prepared: dict[str, bytes] = {}
         self._open = False
         self.direct = False  # until the process id shows that no pooler has made it up
+        if address.is_pooled:
+            return
         try:
             ((backend,),) = self.run([_plain("SELECT pg_backend_pid()")])[0].rows
             if int(backend) == self._pg.backend_pid:
                 self._set_up_session()
+            address.is_pooled = not self.direct
         except BaseException:
             self.close()
             raise
 
     def _set_up_session(self) -> None:
         settings = {
-            # A plan that is made while the table is small must still serve once it is large.
-            "enable_seqscan": "off",
-            "enable_bitmapscan": "off",
-            "enable_sort": "off",
+            **_PLANNER,
             "plan_cache_mode": "force_generic_plan",
-            "jit": "off",
             "default_transaction_isolation": "read committed",
             "idle_in_transaction_session_timeout": f"{self.timeout * 1000:.0f}",
             # A statement that we have given up on must not hold a connection for long.
@@ -170,12 +175,15 @@ class PostgresLink(Link):
 
     def begin(self, step: Step) -> Reply:
         self._open = True
-        return _reply(self._exchange([_BEGIN, step])[1])
+        first = [] if self.direct else [_PLANNER_ONCE]
+        return _reply(self._exchange([_BEGIN, *first, step])[-1])
 
     def run(self, steps: Sequence[Step], durable: bool = True) -> list[Reply]:
         last = [_COMMIT] if self._open else [] if durable else [_UNFLUSHED]
+        first = [] if self.direct or self._open else [_PLANNER_ONCE]
         self._open = False
-        return [_reply(result) for result in self._exchange([*steps, *last])[: len(steps)]]
+        results = self._exchange([*first, *steps, *last])[len(first) :]
+        return [_reply(result) for result in results[: len(steps)]]
 
     def _exchange(self, steps: Sequence[Step]) -> list[PGresult]:
         try:
