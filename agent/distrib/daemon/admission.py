@@ -57,6 +57,8 @@ class Admission:
             return None
         envelope, delivery.command = commands.fetch_command(self._store, message.key, content)
         delivery.name = delivery.command.handler[:200]
+        if (size := len(envelope.command)) > commands.INLINE_BYTES:
+            delivery.bulk = size
         return envelope
 
     def _is_stray(self, delivery: Delivery) -> bool:

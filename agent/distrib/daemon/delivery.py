@@ -35,6 +35,8 @@ class Delivery(Struct, eq=False):
     overtaken: bool = False
     #: A copy of a task. It is removed unanswered, or its result would count as the task's.
     stray: bool = False
+    #: The bytes of its command, if that is too large to lie in an inbox.
+    bulk: int = 0
 
     @property
     def journal_name(self) -> str:

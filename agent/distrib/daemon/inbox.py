@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from distrib.daemon.admission import Admission
@@ -16,6 +17,9 @@ from distrib.registry.store import Message
 _MOST_HELD = 10_000
 #: The loop gets a turn after this long: admitting a backlog takes time.
 _TURN = 0.5
+#: A lane that holds this much of large commands leaves its later ones in the register.
+#: Decoded, they can take twenty times as much.
+_LANE_BYTES = 1024 * 1024
 
 
 class Inbox:
@@ -33,6 +37,8 @@ class Inbox:
         self._lanes = lanes
         self._done = done
         self._held: dict[str, Delivery] = {}
+        #: The lanes of the messages that were left for later, by key and version.
+        self._postponed: dict[tuple[str, int | None], str] = {}
         self._rested_at = 0.0
         #: When to read next, by the monotonic clock.
         self.read_at = 0.0
@@ -55,10 +61,18 @@ class Inbox:
         self._end_killed(present)
         self._drop_changed(present, began)
         read_at = seen + 1 if len(messages) == _MOST_HELD else math.inf
+        bulk: Counter[str | None] = Counter()
+        for held in self._held.values():
+            bulk[_lane_of(held)] += held.bulk
+        known, self._postponed = self._postponed, {}
         for message in messages:
             if message.key in self._held:
                 continue
-            if time.monotonic() - seen > _TURN:
+            lane = known.get(place := (message.key, message.version))
+            if lane is not None and bulk[lane] >= _LANE_BYTES:
+                self._postponed[place] = lane
+                continue
+            if time.monotonic() - seen > _TURN or bulk[None] >= _LANE_BYTES:
                 read_at = 0
                 break
             delivery = Delivery(message, self._membership.id, began)
@@ -67,10 +81,13 @@ class Inbox:
                 early = 0 if delivery.result else self._early_by(delivery)
             if early > 0:
                 read_at = min(read_at, time.monotonic() + early)
+            elif (lane := _lane_of(delivery)) is not None and bulk[lane] >= _LANE_BYTES:
+                self._postponed[place] = lane
             else:
+                bulk[lane] += delivery.bulk
                 self.accept(delivery)
         self.read_at = read_at
-        self.is_complete = read_at > 0 and len(messages) < _MOST_HELD
+        self.is_complete = read_at > 0 and len(messages) < _MOST_HELD and not self._postponed
 
     def look_for_kills(self) -> None:
         """For an agent that drains, and so reads nothing new."""
@@ -131,6 +148,8 @@ class Inbox:
     def forget(self, delivery: Delivery) -> None:
         if self.has(delivery):
             del self._held[delivery.id]
+            if delivery.bulk and self._postponed:
+                self.read_at = min(self.read_at, self._rested_at)
 
     def holds(self, handler: str) -> bool:
         """Whether a command for this handler waits, runs, or has a result that is not stored."""
@@ -145,4 +164,9 @@ class Inbox:
             if self.has(delivery):
                 self._lanes.withdraw(delivery)
                 self.forget(delivery)
-        self.read_at, self.is_complete = 0, False
+        self.read_at, self.is_complete, self._postponed = 0, False, {}
+
+
+def _lane_of(delivery: Delivery) -> str | None:
+    """None for one that is answered, and only waits for its result to be stored."""
+    return None if delivery.result or not delivery.handler else delivery.handler.lane or ""

@@ -31,7 +31,7 @@ def check_fleet(store: SqlStore, own_key: str | None) -> Iterator[Finding]:
         fix = "add its .pub to their trusted_keys, if this sender is meant for them"
         yield note("keys", f"the key {own_key} is not trusted by {listed(wary)}", fix)
     yield from _check_retained(store, present)
-    for row in store.scan(topics.ROLLOUTS):
+    for row in store.scan_gently(topics.ROLLOUTS):
         if (progress := as_progress(row)) and progress.is_held:
             fix = f"distrib resume {row.key}, or distrib cancel {row.key}"
             yield note("rollouts", f"{row.key} is paused after wave {progress.released}", fix)
@@ -83,7 +83,7 @@ def _check_versions(present: list[Instance]) -> Finding:
 
 
 def _check_retained(store: SqlStore, present: list[Instance]) -> Iterator[Finding]:
-    rows = store.scan(topics.RETAINED, most_bytes=commands.ENVELOPE_BYTES)
+    rows = store.scan_gently(topics.RETAINED, most_bytes=commands.ENVELOPE_BYTES)
     opened = sorted(filter(None, map(open_retained, rows)), key=lambda it: -it[1].due)
     judged: set[tuple[str, str]] = set()  # per handler, a node runs only the newest
     refusals = 0

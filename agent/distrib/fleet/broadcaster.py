@@ -171,7 +171,7 @@ class Broadcaster:
             return None
         try:
             receipt = msgspec.json.decode(message.body or b"", type=_Receipt)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise UsageError(f"the key {key!r} is taken: choose another") from None
         if receipt.digest != request.digest():
             raise UsageError(

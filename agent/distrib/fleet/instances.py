@@ -69,7 +69,7 @@ def owner_name(incarnation: str) -> str:
 
 def read_instances(store: SqlStore) -> list[Instance]:
     """In the order of their ids, the lapsed ones too."""
-    messages = store.scan(topics.INSTANCES)
+    messages = store.scan_gently(topics.INSTANCES)
     now = store.now()
     return [instance for message in messages if (instance := as_instance(message, now))]
 

@@ -70,7 +70,7 @@ def result_draft(command_id: str, result: Result, keep_until: int) -> Draft:
 
 
 def read_results(store: SqlStore, command_id: str) -> dict[str, Result]:
-    return {message.key: as_result(message) for message in store.scan(topics.results(command_id))}
+    return {it.key: as_result(it) for it in store.scan_gently(topics.results(command_id))}
 
 
 def as_result(message: Message) -> Result:

@@ -72,6 +72,6 @@ def retire(store: SqlStore, replaced: Message | None, successor: str) -> None:
 
 def drop_retained(store: SqlStore, command_id: str) -> bool:
     """Returns whether that command was retained."""
-    messages = store.scan(topics.RETAINED, most_bytes=commands.ENVELOPE_BYTES)
+    messages = store.scan_gently(topics.RETAINED, most_bytes=commands.ENVELOPE_BYTES)
     found = [it for it in messages if (opened := open_retained(it)) and opened[1].id == command_id]
     return bool(store.remove(found))

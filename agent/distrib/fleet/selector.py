@@ -46,6 +46,8 @@ class Selector(Struct, omit_defaults=True):
         return self == _EVERYONE or self.matcher()(instance, node)
 
     def matcher(self) -> Callable[[str, Selectable], bool]:
+        if self.topic:
+            limits.check_name("routing key", self.topic, limits.KEY_BYTES)
         wanted, unwanted = _any_glob(self.to), _any_glob(self.exclude)
         named, conditions = self.named, [_condition(text) for text in self.where]
         routes = cache(lambda binding: topic_matches(binding, self.topic or ""))
@@ -111,7 +113,11 @@ def _is_glob(pattern: str) -> bool:
 
 def _any_glob(patterns: list[str]) -> Callable[[str], bool]:
     exact = set(patterns)
-    globs = [re.compile(translate(pattern)) for pattern in patterns if _is_glob(pattern)]
+    wild = [pattern for pattern in patterns if _is_glob(pattern)]
+    # An agent compiles them on its loop, before it has looked at any signature.
+    if len(wild) > limits.GLOBS:
+        raise UsageError(f"{len(wild):,} globs are over the limit of {limits.GLOBS:,}")
+    globs = [re.compile(translate(limits.check_name("glob", it, limits.KEY_BYTES))) for it in wild]
     return lambda name: name in exact or any(glob.match(name) for glob in globs)
 
 

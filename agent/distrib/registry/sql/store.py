@@ -13,6 +13,8 @@ from distrib.registry.sql.wakeups import Wake
 from distrib.registry.store import FOREVER, Draft, Message
 
 _NO_WAKE = Wake(())
+_SMALL_BYTES = 4096
+_LARGE_AT_ONCE = 16
 
 
 class Fence(NamedTuple):
@@ -55,6 +57,17 @@ class SqlStore(BaseSqlStore):
         """Like `read`, with the messages that are delayed, claimed or expired as well."""
         start = after or (LAST if newest else "")
         return self._select(topic, False, None, start, limit, most_bytes, newest)
+
+    def scan_gently(self, topic: str, most_bytes: int = limits.BODY_BYTES) -> Iterator[Message]:
+        """All that `scan` finds, with only a few of the large bodies in memory at a time."""
+        found = self.scan(topic, most_bytes=_SMALL_BYTES)
+        large = [(topic, it.key) for it in found if it.body is None]
+        wholes = (
+            whole
+            for start in range(0, len(large), _LARGE_AT_ONCE)
+            for whole in self.get_each(large[start : start + _LARGE_AT_ONCE], most_bytes)
+        )
+        return filter(None, (next(wholes) if it.body is None else it for it in found))
 
     def get(self, topic: str, key: str, most_bytes: int = limits.BODY_BYTES) -> Message | None:
         """One message, whatever its state."""
