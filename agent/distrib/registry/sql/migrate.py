@@ -1,6 +1,8 @@
 """Creates and upgrades the tables, with Alembic."""
 
 import io
+import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,13 @@ from distrib.registry.sql.address import Address
 from distrib.registry.sql.link import failure
 
 _TIMEOUT = 600
+# Alembic keeps the running migration in globals, so two threads would swap their connections.
+_alembic_in_use = threading.Lock()
+os.register_at_fork(
+    before=_alembic_in_use.acquire,
+    after_in_parent=_alembic_in_use.release,
+    after_in_child=_alembic_in_use.release,
+)
 
 
 def migrate(url: str, folder: Path | None = None) -> bool:
@@ -27,11 +36,17 @@ def migrate(url: str, folder: Path | None = None) -> bool:
         create_file(address, _TIMEOUT)
     link.connect(address, 10).close()  # an unreachable server should not take the long timeout
     engine = sa.create_engine(
-        link.engine_url, creator=lambda: link.connect(address, _TIMEOUT), poolclass=sa.NullPool
+        link.engine_url,
+        creator=lambda: link.connect(address, _TIMEOUT),
+        poolclass=sa.NullPool,
+        # Under a stricter default, it would not see what was done while it waited for the lock.
+        isolation_level="READ COMMITTED" if address.kind == "postgres" else None,
     )
     try:
         with engine.begin() as connection:
-            connection.exec_driver_sql(link.migration_lock)
+            lock = connection.exec_driver_sql(link.migration_lock)
+            if address.kind == "mysql" and not lock.scalar():  # GET_LOCK gives up without an error
+                raise failure(address, "another migration is still running", SetupError)
             if _version(connection) >= schema.VERSION:
                 return False
             _upgrade(connection=connection)
@@ -60,12 +75,13 @@ def _version(connection: sa.Connection) -> int:
 
 def _upgrade(as_sql: bool = False, **options: Any) -> None:
     scripts = ScriptDirectory(str(Path(__file__).with_name("migrations")))
-    with EnvironmentContext(
+    context = EnvironmentContext(
         Config(),
         scripts,
         fn=lambda current, _: scripts._upgrade_revs("head", current),
         as_sql=as_sql,
-    ) as context:
+    )
+    with _alembic_in_use, context:
         context.configure(version_table=schema.version_table.name, **options)
         with context.begin_transaction():
             context.run_migrations()

@@ -13,6 +13,15 @@ def _name(length: int) -> sa.types.TypeEngine[str]:
 
 
 def upgrade() -> None:
+    # MySQL commits each statement on its own, so an earlier try may have got part of the way.
+    found = None if op.get_context().as_sql else sa.inspect(op.get_bind())
+    if not (found and found.has_table("distrib_messages")):
+        _create_table()
+    if not (found and found.has_index("distrib_messages", "distrib_messages_purge")):
+        op.create_index("distrib_messages_purge", "distrib_messages", ["purge_at", "register"])
+
+
+def _create_table() -> None:
     zero = sa.text("0")
     body = sa.Text().with_variant(sa.BLOB(), "sqlite").with_variant(sa.BLOB(2**32 - 1), "mysql")
     op.create_table(
@@ -31,4 +40,3 @@ def upgrade() -> None:
         sa.Column("body", body, nullable=False),
         mysql_engine="InnoDB",
     )
-    op.create_index("distrib_messages_purge", "distrib_messages", ["purge_at", "register"])
