@@ -146,4 +146,6 @@ def failure(address: Address, cause: object, kind: type[RegisterError]) -> Regis
 
 
 def missing_schema(address: Address) -> SetupError:
-    return SetupError(f"{address} has no distrib tables: run `distrib init` to create them")
+    # PostgreSQL hides the tables of a schema that the login may not use.
+    hint = ", or grant USAGE on their schema" if address.kind == "postgres" else ""
+    return SetupError(f"{address} has no distrib tables: run `distrib init` to create them{hint}")

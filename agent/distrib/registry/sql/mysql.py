@@ -31,8 +31,10 @@ _KINDS: dict[int, type[RegisterError]] = {
     ER.ACCESS_DENIED_ERROR: SetupError,
     ER.DBACCESS_DENIED_ERROR: SetupError,
     ER.TABLEACCESS_DENIED_ERROR: SetupError,
+    ER.COLUMNACCESS_DENIED_ERROR: SetupError,
     ER.BAD_DB_ERROR: SetupError,
 }
+_MIB = 2**20
 _TLS_MODES = {
     "disabled": "disabled disable false 0",
     "preferred": "preferred prefer",
@@ -117,8 +119,16 @@ class MysqlLink(Link):
     def _execute(self, step: Step) -> Reply:
         statement, params = step
         if isinstance(params, list):
+            self._check_fits(max(len(row["body"]) for row in params))
             return self.query(statement.text, [statement.values(row) for row in params], many=True)
         return self.query(statement.text, statement.values(params))
+
+    def _check_fits(self, body_bytes: int) -> None:
+        """The server answers a larger packet by hanging up, which would pass for an outage."""
+        needed = 2 * body_bytes + 4096  # PyMySQL sends bytes as hex
+        if needed > _MIB and needed > self.query("SELECT @@max_allowed_packet").rows[0][0]:
+            fix = f"raise max_allowed_packet to {math.ceil(needed / _MIB)}M"
+            raise failure(self.address, f"to store {body_bytes:,} bytes, {fix}", SetupError)
 
     def query(self, text: str, values: Any = None, many: bool = False) -> Reply:
         try:

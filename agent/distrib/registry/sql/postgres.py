@@ -42,7 +42,9 @@ _KINDS: dict[bytes | None, type[RegisterError]] = {
 }
 _UNDEFINED_TABLE = b"42P01"
 # libpq gives no SQLSTATE for a refused login.
-_REFUSED = re.compile("authentication failed|no password|does not exist|pg_hba|invalid .*value")
+_REFUSED = re.compile(
+    "authentication failed|no password|does not exist|pg_hba|invalid .*value|permission denied for"
+)
 _SYNC, _FAILED = int(ExecStatus.PIPELINE_SYNC), int(ExecStatus.FATAL_ERROR)
 
 
@@ -109,6 +111,12 @@ class PostgresLink(Link):
     @classmethod
     def connect(cls, address: Address, timeout: float) -> Any:
         options = dict(address.options)
+        # SQLAlchemy spells a list of servers ?host=a:5432&host=b:5432, and libpq with commas.
+        if len(hosts := address.url.normalized_query.get("host", ())) > 1:
+            split = [it.partition(":") if it.count(":") == 1 else (it, "", "") for it in hosts]
+            options["host"] = ",".join(host for host, _, _ in split)
+            if any(port for _, _, port in split):
+                options["port"] = ",".join(port for _, _, port in split)
         if options.pop("ssl", "false") != "false":
             options.setdefault("sslmode", "require")
         if schema := options.pop("schema", None):
@@ -122,13 +130,19 @@ class PostgresLink(Link):
             "client_encoding": "utf8",
         }
         try:
-            return psycopg.connect(prepare_threshold=None, **settings)
+            driver = psycopg.connect(prepare_threshold=None, **settings)
         except (psycopg.ProgrammingError, TypeError, ValueError) as error:
             raise ConfigError(f"the URL is wrong: {str(error).strip()}") from None
         except psycopg.Error as error:
             cause = str(error).splitlines()[0].rpartition("failed: ")[2]
             kind = SetupError if _REFUSED.search(cause) else RegisterError
             raise failure(address, cause, kind) from None
+        # Otherwise one character in a handler's output could keep its result from being stored.
+        encoding = driver.info.parameter_status("server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII", None):
+            driver.close()
+            raise failure(address, f"its encoding is {encoding}, and must be UTF8", SetupError)
+        return driver
 
     @classmethod
     def upsert(cls) -> sa.Insert:

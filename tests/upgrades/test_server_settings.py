@@ -1,0 +1,62 @@
+"""Servers that are set up otherwise than a driver assumes."""
+
+import pytest
+
+from distrib import Registry
+from distrib.errors import SetupError
+from distrib.registry.sql.migrate import migrate
+from support.ports import HOST, Port
+from support.servers import database_of
+
+
+@pytest.fixture
+def set_global(mariadb):
+    changed = []
+
+    def set_global(name, value):
+        changed.append(name)
+        mariadb.sql(f"SET GLOBAL {name} = {value!r}")
+
+    yield set_global
+    for name in changed:
+        mariadb.sql(f"SET GLOBAL {name} = DEFAULT")
+
+
+def test_a_body_past_max_allowed_packet_is_refused_by_name(mysql_url, set_global):
+    migrate(mysql_url)
+    set_global("max_allowed_packet", 2**20)
+    with Registry(mysql_url) as registry:
+        register = registry.register()
+        register.subscribe("/t/")
+        with pytest.raises(SetupError, match="raise max_allowed_packet to 2M"):
+            register.send("/t/", ["small", "x" * 600_000])
+        register.send("/t/", ["y" * 500_000] * 3)
+        assert register.read(poll_limit=1, msg_limit=9) == ["y" * 500_000] * 3
+
+
+def test_text_survives_an_unusual_sql_mode(mysql_url, set_global):
+    set_global("sql_mode", "ANSI,NO_BACKSLASH_ESCAPES,ONLY_FULL_GROUP_BY,TRADITIONAL")
+    migrate(mysql_url)
+    awkward = "a'b\"c\\d%s😀"
+    with Registry(mysql_url) as registry:
+        register = registry.register(awkward)
+        register.subscribe(f"/{awkward}/")
+        register.send(f"/{awkward}/", [awkward] * 2)
+        assert register.read(poll_limit=1) == [awkward] * 2
+
+
+def test_a_database_that_cannot_hold_every_character_is_refused(postgres, postgresql_url):
+    name = database_of(postgresql_url)
+    postgres.drop_database(postgresql_url)
+    postgres.sql(f"CREATE DATABASE {name} OWNER {name} ENCODING 'LATIN1' TEMPLATE template0")
+    with pytest.raises(SetupError, match=r"LATIN1.*UTF8"):
+        migrate(postgresql_url)
+
+
+def test_each_server_in_a_list_is_tried(postgres, postgresql_url):
+    nobody = Port()
+    up, down = f"{HOST}:{postgres.port}", f"{HOST}:{nobody.number}"
+    try:
+        assert migrate(f"{postgresql_url.replace(up, '')}?host={down}&host={up}&host={down}")
+    finally:
+        nobody.release()
