@@ -45,7 +45,7 @@ class Systemd:
     def show(self, status: str) -> None:
         if status != self._status:
             self._status = status
-            self.tell(f"STATUS={status}")
+            self.tell(f"STATUS={status:.1000}")  # systemd drops a message of over 4 KiB
 
     def machine_stays_up(self) -> bool:
         """Whether the node will go on serving without its agent. In doubt, it will."""
