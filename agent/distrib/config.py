@@ -1,20 +1,33 @@
 """The configuration: where it is found, and what its sections hold."""
 
 import os
+import re
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from msgspec import Struct, field
+from msgspec import Struct, field, json
 
 from distrib import limits
 from distrib.durations import DAY
 from distrib.errors import ConfigError, UsageError
 from distrib.machine import CLOUD_DATA, Cloud, read_cloud
-from distrib.settings import Duration, Table, Text, read_text
+from distrib.settings import BadValue, Duration, Table, Text, read_text
 
 LOCAL_FILE = Path("distrib.toml")
 SYSTEM_FILE = Path("/etc/distrib/distrib.toml")
+
+_URL = re.compile(r"[\w+.-]+://.*")
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise BadValue(error, key) from None
 
 
 class RegisterSettings(Struct):
@@ -25,11 +38,12 @@ class RegisterSettings(Struct):
     retention: Duration = 7 * DAY
 
     def __post_init__(self) -> None:
-        limits.check_name("register name", self.name, limits.REGISTER_BYTES)
+        with _about("name"):
+            limits.check_name("register name", self.name, limits.REGISTER_BYTES)
         if self.url and self.url_file:
-            raise ValueError("give url or url_file, not both")
+            raise BadValue("give url or url_file, not both", "url_file")
         if self.retention < 1:
-            raise ValueError("retention must be at least 1s")
+            raise BadValue("must be at least 1s", "retention")
 
     def __repr__(self) -> str:
         return f"RegisterSettings(name={self.name!r})"  # the URLs hold passwords
@@ -50,20 +64,42 @@ class InstanceSettings(Struct):
 
     def __post_init__(self) -> None:
         if self.id is not None:
-            limits.check_id("id", self.id)
-        if len(self.labels) > limits.LABELS:
-            raise ValueError(f"{len(self.labels)} labels are over the limit of {limits.LABELS}")
-        if max(len(self.bindings), len(self.queues)) > limits.LABELS:
-            raise ValueError(f"a node has at most {limits.LABELS} bindings, and as many queues")
-        for binding in self.bindings:
-            limits.check_name("binding", binding, limits.KEY_BYTES)
-        self.queues = [limits.check_id("queue name", name) for name in dict.fromkeys(self.queues)]
+            with _about("id"):
+                limits.check_id("id", self.id)
+        for key in ("labels", "bindings", "queues"):
+            if (count := len(getattr(self, key))) > limits.LABELS:
+                raise BadValue(f"{count} {key} are over the limit of {limits.LABELS}", key)
+        self._check_labels()
+        self._check_lists()
         if not 1 <= self.concurrency <= limits.CONCURRENCY:
-            raise ValueError(f"concurrency must be from 1 to {limits.CONCURRENCY}")
-        if min(self.heartbeat, self.poll) < 0.01:
-            raise ValueError("heartbeat and poll must be at least 10ms")
+            raise BadValue(f"must be from 1 to {limits.CONCURRENCY}", "concurrency")
+        for key in ("heartbeat", "poll"):
+            if getattr(self, key) < 0.01:
+                raise BadValue("must be at least 10ms", key)
         if self.ttl < 2 * self.heartbeat:
-            raise ValueError("ttl must be at least two heartbeats")
+            raise BadValue("must be at least two heartbeats", "ttl")
+
+    def _check_labels(self) -> None:
+        """A label that no `--where` can match would leave the node out in silence."""
+        for name in self.labels:
+            if not name or "=" in name or name != name.strip().strip("!"):
+                problem = "a label's name needs some text, no =, and no ! or space at either end"
+                raise BadValue(problem, "labels", name)
+        self.labels = {name: value.strip() for name, value in self.labels.items()}
+        # Senders do not read a registration that is over the limit of a message.
+        if len(json.encode(self.labels)) > limits.LABEL_BYTES:
+            raise BadValue("together they are over the limit of 256 KiB", "labels")
+
+    def _check_lists(self) -> None:
+        for key in ("bindings", "queues"):
+            if any("," in item for item in getattr(self, key)):
+                raise BadValue('write several as a list, such as ["a", "b"]', key)
+        with _about("bindings"):
+            self.bindings = [
+                limits.check_name("binding", it.strip(), limits.KEY_BYTES) for it in self.bindings
+            ]
+        with _about("queues"):
+            self.queues = [limits.check_id("queue name", it) for it in dict.fromkeys(self.queues)]
 
 
 class SecuritySettings(Struct):
@@ -101,7 +137,8 @@ class Config:
         self.folder = self.path.parent if self.path else Path.cwd()
         table = Table({}, self.folder)
         if self.path:
-            for file in (self.path, *sorted(self.folder.glob("conf.d/[!.]*.toml"))):
+            table.merge_file(self.path)
+            for file in _drop_ins(self.folder / "conf.d"):
                 table.merge_file(file)
         sections = table.parse(Sections, _HOMES)
         self.register = sections.register
@@ -112,14 +149,26 @@ class Config:
         self.stores = sections.stores
         self.modx = sections.modx
         self.connector = sections.connector
+        self._table = table
         self.digest = table.digest(ignoring=("instance", "id"))
 
     @property
     def url(self) -> str:
-        if url := os.environ.get("DISTRIB_URL") or self.register.url:
+        # No error shows the text: in a malformed URL any part may be the password.
+        malformed = "the URL is malformed: it should read SCHEME://USER:PASSWORD@HOST:PORT/DB"
+        if url := os.environ.get("DISTRIB_URL"):
+            if not _URL.fullmatch(url.strip()):
+                raise ConfigError(f"DISTRIB_URL: {malformed}")
+            return url.strip()
+        if url := self.register.url:
+            if not _URL.fullmatch(url.strip()):
+                raise self._table.error(malformed, "register", "url")
             return url.strip()
         if self.register.url_file:
-            return read_text(secret_file(self.register.url_file)).strip()
+            path = secret_file(self.register.url_file)
+            if not _URL.fullmatch(url := read_text(path).strip()):
+                raise ConfigError(f"{path} must hold the URL alone, on one line and without quotes")
+            return url
         if self.path:
             raise ConfigError(f"{self.path}: register.url is missing: set it, or DISTRIB_URL")
         raise ConfigError("no config found: run `distrib init`, or give --config or DISTRIB_URL")
@@ -155,6 +204,17 @@ class Config:
         return self.state_root / (name if name.strip(".") else f"%{name}")
 
 
+def _drop_ins(folder: Path) -> list[Path]:
+    """Not by `glob`, which takes a folder that it may not read for an empty one."""
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise ConfigError(f"cannot read {folder}: {error.strerror}") from None
+    return [folder / it for it in sorted(names) if it.endswith(".toml") and it[0] != "."]
+
+
 def secret_file(path: Path) -> Path:
     """systemd's `LoadCredential=` hands a service its own copy of a file that only root reads."""
     folder = os.environ.get("CREDENTIALS_DIRECTORY")
@@ -163,7 +223,7 @@ def secret_file(path: Path) -> Path:
 
 def find_config(given: str | os.PathLike[str] | None) -> Path | None:
     if named := given or os.environ.get("DISTRIB_CONFIG"):
-        return Path(named).expanduser().absolute()
+        return Path(os.path.expanduser(named)).absolute()
     # Somebody else's file in a shared folder must not decide what this user runs.
     if os.path.exists(LOCAL_FILE) and LOCAL_FILE.stat().st_uid == os.geteuid():
         return LOCAL_FILE.absolute()

@@ -24,17 +24,26 @@ _UNITS = {
 }
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+# systemd, among others, reads a capital M as months.
+_MINUTES_OR_MONTHS = re.compile(r"[0-9]\s*M(?![A-Za-z])")
 
 
 def parse_duration(value: object) -> float:
     """Seconds from a number, a timedelta, or text such as `90s`, `10 min` or `1h30m`."""
+    if isinstance(value, str) and _MINUTES_OR_MONTHS.search(value):
+        raise UsageError(f'{value!r:.60} could be minutes or months: write "m", or count in days')
     seconds = _seconds(value)
     if seconds is None or not 0 <= seconds <= LONGEST:
         raise UsageError(
-            f'{value!r:.60} is not a duration of up to 10 years: use seconds, or "90s", "10m", '
+            f'{_shown(value)} is not a duration of up to 10 years: use seconds, or "90s", "10m", '
             '"2h", "7d"'
         )
     return float(seconds)
+
+
+def _shown(value: object) -> str:
+    # Python refuses to spell out a number of thousands of digits.
+    return "that number" if isinstance(value, int) and abs(value) > 10**60 else f"{value!r:.60}"
 
 
 def _seconds(value: object) -> float | None:

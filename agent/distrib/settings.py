@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_
 
 import msgspec
 
+from distrib import limits
 from distrib.durations import parse_duration
 from distrib.errors import ConfigError, UsageError
 from distrib.text import did_you_mean
@@ -24,6 +25,22 @@ S = TypeVar("S", bound=msgspec.Struct)
 Keys = tuple[str, ...]
 
 _WANTED = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
+
+#: What a web page or a word processor puts in place of TOML's own characters.
+_LOOKALIKES = {
+    "\xa0\u202f\u3000": "a special space: type a plain one",
+    "\u200b\ufeff": "an invisible character: type the line again",
+    "“”„‘’": 'a curly quote: type "',
+    "\\": "a backslash: write it twice, or put the text in 'single quotes'",
+}
+
+
+class BadValue(ValueError):
+    """Lets a struct's own check name its key, and so the file that set it."""
+
+    def __init__(self, problem: object, *keys: str) -> None:
+        super().__init__(problem)
+        self.keys = keys
 
 
 class _SpelledFloat(float):
@@ -39,11 +56,38 @@ class _SpelledFloat(float):
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limits.FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    if len(text.encode()) > limits.FILE_BYTES:
+        raise ConfigError(f"{path} is over the limit of 4 MiB")
+    return text
+
+
+def _syntax_hint(text: str, error: Exception) -> str:
+    """The line itself is not shown: it may hold a password."""
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1]
+    for characters, hint in _LOOKALIKES.items():
+        if not set(characters).isdisjoint(line):
+            return f"; that line holds {hint}"
+    if bare := re.match(r"\s*([\w.-]{1,60})\s*=\s*[^\s\"'\[{]", line):
+        return "" if "overwrite" in str(error) else f"; put the value of {bare[1]} in quotes"
+    return ""
+
+
+def _check_size(value: object, depth: int = 0) -> None:
+    """Fails as the parser does, on what it lets through and later steps could not take."""
+    if depth > 2 * limits.NESTING:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_size(item, depth + 1)
+    elif isinstance(value, int) and value.bit_length() > 1000:
+        raise ValueError
 
 
 @dataclass(frozen=True)
@@ -57,10 +101,18 @@ class Table:
 
     def merge_file(self, path: Path) -> None:
         """Tables merge key by key, arrays of tables add up, and other values replace."""
+        text = read_text(path)
         try:
-            self._merge(self.data, tomllib.loads(read_text(path), parse_float=_SpelledFloat), path)
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise ConfigError(f"{path} is not valid TOML: {error}") from None
+            data = tomllib.loads(text, parse_float=_SpelledFloat)
+            _check_size(data)
+        except tomllib.TOMLDecodeError as error:
+            hint = _syntax_hint(text, error)
+            raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from None
+        except RecursionError:
+            raise ConfigError(f"{path} is nested too deeply") from None
+        except ValueError:
+            raise ConfigError(f"{path} holds a number that is too long: put it in quotes") from None
+        self._merge(self.data, data, path)
 
     def _merge(
         self, into: dict[str, Any], new: dict[str, Any], path: Path, keys: Keys = ()
@@ -118,6 +170,8 @@ class Table:
         }
         try:
             return struct(**values)
+        except BadValue as error:
+            raise self.error(error, *error.keys) from None
         except (UsageError, ValueError) as error:
             raise self.error(error) from None
 
