@@ -33,6 +33,31 @@ def decode_body(body: bytes | str | None, what: str = "the message") -> Any:
     return value
 
 
+def parse_json(text: str, several: bool) -> Any:
+    """What a person typed: one body, or with `several` perhaps a list or a table of them."""
+    try:
+        if len(text) > limits.BODY_BYTES:
+            _refuse_swelling(text, several)
+        return msgspec.json.decode(text)
+    except RecursionError:
+        raise _too_deep("the message") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise UsageError(f"the message is not JSON: {error!s:.200}") from None
+
+
+def _refuse_swelling(text: str, several: bool) -> None:
+    """Decoded, JSON can take twenty times its size. Its punctuation alone may be too much."""
+    parts = [msgspec.json.decode(text, type=msgspec.Raw)]
+    first = bytes(memoryview(parts[0])[:1])
+    if several and first == b"[":
+        parts = msgspec.json.decode(parts[0], type=list[msgspec.Raw])
+    elif several and first == b"{":
+        parts = [*msgspec.json.decode(parts[0], type=dict[str, msgspec.Raw]).values()]
+    for part in parts:
+        if sum(map(bytes(part).count, b"[]{},")) > limits.BODY_BYTES:
+            raise UsageError("the message is over the limit of 1 MiB")
+
+
 def check_body(value: Any, what: str, depth: int = 1) -> None:
     if isinstance(value, dict | list | tuple):
         if depth > limits.NESTING:

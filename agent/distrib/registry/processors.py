@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from distrib.errors import UsageError
 from distrib.registry.api import Registry
+from distrib.registry.bodies import parse_json
 from distrib.registry.names import RESERVED, full_topic, sources_of
 from distrib.registry.reading import Received
 from distrib.registry.register import Register
@@ -39,22 +40,19 @@ class Send(_Processor, kw_only=True):
 
     def run(self, registry: Registry) -> list[str]:
         """Returns the keys."""
-        message = parse_message(self.message, self.message_format)
+        message = parse_message(self.message, self.message_format, several=not self.message_key)
         if self.message_key:
             message = {self.message_key: message}
         register, (topic,) = self.open(registry), self.topics
         return register.send(topic, message, delay=self.delay, ttl=self.ttl, kill=self.kill)
 
 
-def parse_message(message: Any, message_format: str) -> Any:
+def parse_message(message: Any, message_format: str, several: bool = False) -> Any:
     if not isinstance(message, str):
         if message_format == "json":
             return message
         raise UsageError("the message is not text: set message_format to json")
-    try:
-        return msgspec.json.decode(message) if message_format == "json" else message
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise UsageError(f"the message is not JSON: {error!s:.200}") from None
+    return parse_json(message, several) if message_format == "json" else message
 
 
 class Read(_Processor, kw_only=True):
