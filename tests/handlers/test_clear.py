@@ -1,41 +1,14 @@
 import os
 import resource
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
 from distrib.errors import ConfigError
-from distrib.handlers import HandlerTable, Host
-from distrib.handlers.folders.mounts import parse_mounts, private_view
 from distrib.handlers.folders.refusals import refusal
 from distrib.handlers.folders.trash import Trash
 from distrib.handlers.folders.walk import Walk, list_entries
-from distrib.settings import Table
-
-
-class Node:
-    def __init__(self, folder):
-        self.folder, self.cache, self.state = folder, folder / "cache", folder / "state"
-        self.cache.mkdir(exist_ok=True)
-        self.state.mkdir(0o700, exist_ok=True)
-        self.problems = {}
-        self.host = Host(folder, self.state, "web-1", [], self.problems.__setitem__)
-
-    def table(self, **keys):
-        table = Table({"clear": ["cache"], **keys}, self.folder)
-        return HandlerTable({"clearCache": table}, self.host)
-
-    def clear(self, **keys):
-        return self.table(**keys)["clearCache"].invoke({}, "id").run()
-
-    def check(self, **keys):
-        return self.table(**keys)["clearCache"].check()
-
-    def sweep(self):
-        self.host.sweeper.close()
+from handlers.caches import Node, fill, tree
 
 
 @pytest.fixture
@@ -54,16 +27,6 @@ def shared(public_folder, other_user):
         os.chown(path, other_user.pw_uid, other_user.pw_gid)
     yield node
     node.host.close()
-
-
-def fill(folder, *names):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("old")
-
-
-def tree(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
 
 
 def test_the_folder_itself_stays_and_the_trash_goes(node):
@@ -300,74 +263,3 @@ def test_stuck_trash_is_reported_and_does_not_pile_up(shared, other_user):
     assert shared.clear(user=other_user.pw_name).status == "ok"
     shared.sweep()
     assert list(shared.problems.values()) == [None]
-
-
-def clear_with_mounts(node, mounts, **keys):
-    """Returns what a check and a run said in a mount namespace of their own."""
-    if subprocess.run(["sh", "-c", "unshare -m true"], capture_output=True).returncode:
-        pytest.skip("mount namespaces are not allowed here")
-    code = (
-        "from test_clear import *; node = Node(Path.cwd()); node.table().start();"
-        f"print(node.check(**{keys})); print(node.clear(**{keys}).error); node.host.close()"
-    )
-    return subprocess.run(
-        ["unshare", "-m", "sh", "-ec", f'{mounts}; exec "$@"', "sh", sys.executable, "-c", code],
-        cwd=node.folder,
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent)},
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    ).stdout.splitlines()
-
-
-@pytest.mark.parametrize("keep", [[], ["a/m n"]])
-def test_a_bind_mount_is_not_crossed_and_fails_unless_kept(node, keep):
-    fill(node.folder, "outside/file", "cache/a/page", "cache/a/m n/hidden")
-    said = clear_with_mounts(node, "mount --bind outside 'cache/a/m n'", keep=keep)
-    assert ["mount point" in line for line in said] == [not keep] * 2
-    assert tree(node.folder / "outside") == ["file"]
-    assert tree(node.cache) == ["a", "a/m n", "a/m n/hidden"]
-
-
-def test_a_sweep_does_not_cross_a_bind_mount(node):
-    fill(node.folder, "outside/file", "state/.distrib-trash-1/m/x", "state/.distrib-trash-1/page")
-    clear_with_mounts(node, "mount --bind outside state/.distrib-trash-1/m")
-    assert tree(node.folder / "outside") == ["file"]
-    assert tree(node.state / ".distrib-trash-1") == ["m", "m/x"]
-
-
-def test_a_cache_on_a_mount_of_its_own_is_cleared(node):
-    fill(node.cache, "a/page")
-    assert clear_with_mounts(node, "mount --bind cache cache") == ["[]", "None"]
-    assert tree(node.cache) == []
-
-
-@pytest.mark.parametrize(
-    ("mounts", "fix"),
-    [
-        ("mount -t tmpfs none cache", "TemporaryFileSystem"),
-        ("mkdir -p systemd-private-1/tmp; mount --bind systemd-private-1/tmp cache", "PrivateTmp"),
-        ("d=systemd/inaccessible/dir; mkdir -p $d; mount --bind $d cache", "ProtectHome"),
-    ],
-)
-def test_a_private_view_fails_even_with_missing_ok(node, mounts, fix):
-    said = clear_with_mounts(node, mounts, clear=["cache/pages"], missing_ok=True)
-    assert [fix in line for line in said] == [True, True]
-
-
-def test_a_read_only_mount_names_the_fix(node):
-    fill(node.cache, "page")
-    said = clear_with_mounts(node, "mount --bind -o ro cache cache")
-    assert ["ReadWritePaths" in line for line in said] == [True, True]
-
-
-def test_a_folder_bound_into_a_private_view_is_real(monkeypatch):
-    monkeypatch.setenv("SYSTEMD_EXEC_PID", "1")
-    mounts = parse_mounts(
-        "2 1 8:1 / / rw shared:9 master:1 - ext4 /dev/sda1 rw\n"
-        "3 2 0:50 / /srv ro shared:10 - tmpfs tmpfs ro\n"
-        "4 3 8:1 /srv/a /srv/a rw shared:11 master:1 - ext4 /dev/sda1 rw\n"
-        "5 2 0:20 / /run rw shared:12 master:2 - tmpfs tmpfs rw\n"
-    )
-    assert private_view("/srv/b/cache", mounts)
-    assert private_view("/srv/a/cache", mounts) is private_view("/run/cache", mounts) is None

@@ -1,0 +1,36 @@
+"""A `clear` handler without an agent, and folders for it to clear."""
+
+from distrib.handlers import HandlerTable, Host
+from distrib.settings import Table
+
+
+class Node:
+    def __init__(self, folder):
+        self.folder, self.cache, self.state = folder, folder / "cache", folder / "state"
+        self.cache.mkdir(exist_ok=True)
+        self.state.mkdir(0o700, exist_ok=True)
+        self.problems = {}
+        self.host = Host(folder, self.state, "web-1", [], self.problems.__setitem__)
+
+    def table(self, **keys):
+        table = Table({"clear": ["cache"], **keys}, self.folder)
+        return HandlerTable({"clearCache": table}, self.host)
+
+    def clear(self, **keys):
+        return self.table(**keys)["clearCache"].invoke({}, "id").run()
+
+    def check(self, **keys):
+        return self.table(**keys)["clearCache"].check()
+
+    def sweep(self):
+        self.host.sweeper.close()
+
+
+def fill(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("old")
+
+
+def tree(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
