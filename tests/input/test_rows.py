@@ -1,8 +1,10 @@
 """Rows that no sender would write, put straight into the tables of capped processes."""
 
 import json
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -76,6 +78,22 @@ def test_a_row_larger_than_the_memory_is_never_loaded(sqlite_cluster):
     node.start(prefix=CAPPED)
     answer = wait_for(lambda: cluster.fleet.store.get(topics.results("HUGE"), node.id))
     assert b"limit of 1 MiB" in answer.body
+
+
+def test_a_key_that_is_not_utf_8_is_passed_over(sqlite_cluster):
+    """Its answer can never be stored, so it would be answered for ever."""
+    cluster = sqlite_cluster
+    insert = (
+        "INSERT INTO distrib_messages (register, topic, key, body)"
+        " VALUES ('remotes', ?, CAST(? AS TEXT), '0')"
+    )
+    places = topics.inbox("web-1"), topics.queue("jobs")
+    with closing(sqlite3.connect(cluster.url.removeprefix("sqlite:///"))) as database, database:
+        database.executemany(insert, [(it, b"0\xff%d" % n) for it in places for n in range(5)])
+    node = cluster.node(instance={"queues": ["jobs"]})
+    assert cluster.fleet.submit("ping", queue="jobs").wait(30).ok
+    assert cluster.fleet.broadcast("clearCache").wait(30).ok
+    assert not [it for it in node.events("command") if it["status"] != "ok"]
 
 
 def test_an_inbox_of_rows_that_swell_when_decoded_is_worked_off(sqlite_cluster):

@@ -66,7 +66,7 @@ class Inbox:
             bulk[_lane_of(held)] += held.bulk
         known, self._postponed = self._postponed, {}
         for message in messages:
-            if message.key in self._held:
+            if message.key in self._held or not message.is_addressable:
                 continue
             lane = known.get(place := (message.key, message.version))
             if lane is not None and bulk[lane] >= _LANE_BYTES:

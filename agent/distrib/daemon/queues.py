@@ -117,12 +117,15 @@ class Queues:
                 may_take = not message.owner or time.monotonic() > self._patient_until
                 if (
                     may_take
+                    and message.is_addressable
                     and message.key not in self._held
                     and message.version not in self._refused
                 ):
                     yield message
             if len(page) < size:
                 return
+            if not page[-1].is_addressable:  # the next page may begin before it
+                size *= 2
             after = page[-1].key
 
     def _recall(self, queues: list[str]) -> None:

@@ -42,6 +42,11 @@ class Message(Struct, gc=False):
     owner: str | None = None
     attempts: int = 0
 
+    @property
+    def is_addressable(self) -> bool:
+        """A key that is not UTF-8 has been changed in reading, and no longer finds its row."""
+        return "\ufffd" not in self.key
+
 
 class Listener(Protocol):
     """Wake-ups for some topics. They are hints: any of them may be lost."""
