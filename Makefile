@@ -13,12 +13,14 @@ PINS := packaging/constraints.txt
 INSTALL := PIP_CONSTRAINT=$(PINS) PIP_BUILD_CONSTRAINT=$(PINS)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-systemd lint format bench deb
+.PHONY: help demo test test-systemd chaos soak lint format bench deb
 .NOTPARALLEL:
 
 help:
 	@echo "make demo     three agents clear their caches"
 	@echo "make test     the tests, on SQLite and on the servers that are installed"
+	@echo "make chaos    a fleet under random faults on each database; ARGS=--help for options"
+	@echo "make soak     one agent's memory, threads, descriptors and journal over 100,000 commands"
 	@echo "make lint     ruff, mypy and import-linter"
 	@echo "make format   let ruff fix what it can"
 	@echo "make bench    time broadcasts beside the peers"
@@ -30,6 +32,12 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest -n $(WORKERS) --dist worksteal --ignore=tests/systemd $(ARGS)
+
+chaos: $(VENV)/.dev
+	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(ARGS)
+
+soak: $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.soak $(ARGS)
 
 # The image and the package are built side by side, and both are waited for.
 test-systemd: $(VENV)/.dev

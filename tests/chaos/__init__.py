@@ -1,0 +1,1 @@
+"""A fleet under random faults, and a checker for what it promises."""

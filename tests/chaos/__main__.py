@@ -1,0 +1,56 @@
+"""Runs a fleet under random faults on each database, and checks what distrib promises."""
+
+import argparse
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from chaos.run import run
+from chaos.sabotage import BUGS
+from chaos.world import VARIANTS, Size
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(prog="make chaos ARGS=", description=__doc__)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    parser.add_argument("--database", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    for name, default in Size._field_defaults.items():
+        flag, kind = f"--{name.replace('_', '-')}", Size.__annotations__[name]
+        parser.add_argument(flag, type=kind, default=default, help="default: %(default)s")
+    parser.add_argument("--bug", nargs="+", choices=BUGS, default=[], help="break distrib so")
+    options = parser.parse_args()
+    size = Size(*(getattr(options, name) for name in Size._fields))
+    if min(size) <= 0:
+        parser.error("every size must be above 0")
+    return options, size
+
+
+def tally(what, counts):
+    parts = ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
+    print(f"  {counts.total():,} {what}{parts and ': '}{parts}", flush=True)
+
+
+def main():
+    (options, size), failed = parse_options(), False
+    for variant in options.database:
+        folder, began = Path(tempfile.mkdtemp(prefix="distrib-chaos-")), time.monotonic()
+        print(f"{variant}, seed {options.seed}, in {folder}", flush=True)
+        outcome = run(folder, variant, options.seed, size, " ".join(options.bug))
+        tally("node-commands", outcome.statuses)
+        tally("faults", outcome.faults)
+        tally("violations", Counter(it.rule for it in outcome.violations))
+        for violation in outcome.violations[:20]:
+            print("   ", *violation)
+        print(f"  {time.monotonic() - began:.0f} s", flush=True)
+        if outcome.violations:
+            failed = True
+        else:
+            shutil.rmtree(folder)
+    sys.exit(failed)
+
+
+main()

@@ -1,0 +1,89 @@
+"""Bugs to plant in the agents' and senders' processes, to show that the checker finds them."""
+
+import sys
+from itertools import count
+
+
+def skip_runs():
+    from distrib.handlers import Outcome
+    from distrib.handlers.run import Run
+
+    run, calls = Run.run, count(1)
+    Run.run = lambda self, job: run(self, job) if next(calls) % 5 else Outcome(exit_code=0)
+
+
+def rerun_after_a_crash():
+    from distrib.daemon.admission import Admission
+
+    Admission._answer_from_journal = Admission._check_crash = lambda *_: False
+
+
+def jump_the_lane():
+    from distrib.daemon.lanes import Lanes
+
+    start_next = Lanes._start_next
+
+    def newest_first(self, lane, queue):
+        queue.move_to_end(next(reversed(queue)), last=False)
+        start_next(self, lane, queue)
+
+    Lanes._start_next = newest_first
+
+
+def drop_messages():
+    from distrib.daemon.inbox import Inbox
+
+    accept, calls = Inbox.accept, count(1)
+
+    def accept_most(self, delivery):
+        if delivery.name == "mail" and not next(calls) % 5:
+            self._store.remove([delivery.message])
+        else:
+            accept(self, delivery)
+
+    Inbox.accept = accept_most
+
+
+def ignore_the_silent():
+    from distrib.fleet import reports
+
+    reports._exit_code = lambda counted, _: int(
+        any(it.status != "ok" and not it.pending for it in counted)
+    )
+
+
+def forgive_missed_clears():
+    from distrib.daemon.joining import Joining
+
+    Joining.make_up_for = lambda *_: None
+
+
+BUGS = {
+    bug.__name__: bug
+    for bug in (
+        skip_runs,
+        rerun_after_a_crash,
+        jump_the_lane,
+        drop_messages,
+        ignore_the_silent,
+        forgive_missed_clears,
+    )
+}
+
+
+def apply(names):
+    for name in names.split():
+        BUGS[name]()
+
+
+def prefix(names):
+    """To go before `python -m distrib …`."""
+    return [sys.executable, "-P", __file__, names] if names else []
+
+
+if __name__ == "__main__":
+    from distrib.cli import main
+
+    apply(sys.argv[1])
+    del sys.argv[1:5]
+    main()

@@ -1,0 +1,21 @@
+import pytest
+
+from chaos.run import run
+from chaos.world import VARIANTS, Size
+
+SHORT = Size(agents=3, senders=2, commands=400, faults=10, longest_fault=0.8)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_promises_hold_under_faults(tmp_path, variant):
+    outcome = run(tmp_path, variant, 1, SHORT)
+    assert outcome.violations == []
+    assert outcome.statuses.total() >= SHORT.commands
+    assert outcome.statuses["ok"] > outcome.statuses.total() / 2
+    assert outcome.faults.total() >= SHORT.faults
+
+
+def test_the_checker_catches_a_broken_agent(tmp_path):
+    outcome = run(tmp_path, "sqlite", 1, SHORT, "skip_runs jump_the_lane drop_messages")
+    broken = {violation.rule for violation in outcome.violations}
+    assert broken >= {"ok without a run", "exit 0, yet undone", "out of order", "lost"}
