@@ -109,6 +109,9 @@ class Inbox:
             message = present.get(delivery.id)
             if message and message.version == delivery.message.version:
                 delivery.seen = seen
+            elif message and self.has(delivery) and message.owner == self._membership.incarnation:
+                # Its claim went through unheard. Read anew, it would lose its place in the lane.
+                delivery.message = message
             elif self.has(delivery):
                 self._lanes.withdraw(delivery)
                 self.forget(delivery)

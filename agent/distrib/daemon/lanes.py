@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from distrib.daemon.delivery import Delivery
 from distrib.daemon.journal import Journal, Run
@@ -147,6 +148,12 @@ class Lanes:
         hide_until = self._store.now() + micros(me.lease) if delivery.queue else message.ready_at
         fence = me.fence if fenced else None
         claimed = self._store.claim(message, me.incarnation, hide_until, delivery.deadline, fence)
+        if claimed is None and (message.owner or not delivery.queue):
+            # An earlier try may have gone through after its connection was given up.
+            found = self._store.get(message.topic, message.key, most_bytes=0)
+            if found and found.owner == me.incarnation and found.version != message.version:
+                delivery.message = replace(found, body=message.body)
+                return self.claim(delivery, fenced)
         delivery.message = claimed or message
         return claimed is not None
 
