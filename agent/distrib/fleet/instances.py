@@ -71,7 +71,7 @@ def owner_name(incarnation: str) -> str:
 
 def read_instances(store: SqlStore) -> list[Instance]:
     """In the order of their ids, the lapsed ones too."""
-    return as_instances(store.scan(topics.INSTANCES), store.now())
+    return as_instances(store.scan_gently(topics.INSTANCES), store.now())
 
 
 def find_instances(store: SqlStore, names: Sequence[str]) -> dict[str, Instance]:
