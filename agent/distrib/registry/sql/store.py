@@ -65,14 +65,19 @@ class SqlStore(BaseSqlStore):
 
     def scan_gently(self, topic: str, most_bytes: int = limits.BODY_BYTES) -> Iterator[Message]:
         """All that `scan` finds, with only a few of the large bodies in memory at a time."""
-        found = self.scan(topic, most_bytes=_SMALL_BYTES)
-        large = [(topic, it.key) for it in found if it.body is None]
-        wholes = (
-            whole
-            for start in range(0, len(large), _LARGE_AT_ONCE)
-            for whole in self.get_each(large[start : start + _LARGE_AT_ONCE], most_bytes)
-        )
-        return filter(None, (next(wholes) if it.body is None else it for it in found))
+        return self._completed(self.scan(topic, most_bytes=_SMALL_BYTES), topic, most_bytes)
+
+    def _completed(self, found: list[Message], topic: str, most_bytes: int) -> Iterator[Message]:
+        large = [it.key for it in found if it.body is None]
+        wholes: dict[str, Message | None] = {}
+        fetched = 0
+        for message in found:
+            if message.body is None and not wholes:
+                keys = large[fetched : (fetched := fetched + _LARGE_AT_ONCE)]
+                wholes = dict.fromkeys(keys)
+                wholes |= {it.key: it for it in self.get_all([topic], keys, most_bytes)}
+            if whole := wholes.pop(message.key, None) if message.body is None else message:
+                yield whole
 
     def get(self, topic: str, key: str, most_bytes: int = limits.BODY_BYTES) -> Message | None:
         """One message, whatever its state."""
