@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chaos import sabotage, workload
+from support.brokers import RabbitMQ
 from support.cluster import Cluster
 from support.configs import write_toml
 from support.processes import Child, environment
@@ -18,6 +19,7 @@ VARIANTS = {
     "sqlite": {},
     "postgresql": {"database": Postgres},
     "mysql": {"database": MariaDB},
+    "rabbitmq": {"database": Postgres, "broker": RabbitMQ},
 }
 _PROXIES = 4
 
