@@ -19,6 +19,7 @@ from distrib.durations import micros
 from distrib.fleet.instances import moment
 from distrib.fleet.results import Result
 from distrib.handlers import Invocation, Outcome
+from distrib.handlers.handler import PONG
 from distrib.registry.sql.store import SqlStore
 
 #: A repeatable command needs no claim for this long after it was seen in the inbox. Later on
@@ -123,13 +124,13 @@ class Lanes:
             self._done(delivery)
         if not starting:
             return
+        if lane == handler.name == "ping":  # it does nothing, so a thread would be all of its cost
+            self._answer(starting, PONG, now, 0, cut_short=False)
+            return
         claim_at = time.monotonic() + _UNCLAIMED if handler.repeatable else math.inf
         invocation = handler.invoke(first.args, starting[-1].id)
         execution = self._running[lane] = _Execution(starting, invocation, now, claim_at)
-        if lane == handler.name == "ping":  # it does nothing, so a thread would be all of its cost
-            self._finish(lane, execution, invocation.run(), 0)
-        else:
-            self._threads.submit(self._execute, lane, execution)
+        self._threads.submit(self._execute, lane, execution)
 
     def _secure(self, delivery: Delivery, now: int) -> bool:
         assert delivery.handler
@@ -201,20 +202,30 @@ class Lanes:
 
     def _finish(self, lane: str, execution: _Execution, outcome: Outcome, duration: float) -> None:
         del self._running[lane]
+        cut_short = execution.abandoned and not execution.killed and outcome.status == "cancelled"
+        self._answer(execution.deliveries, outcome, execution.started, duration, cut_short)
+
+    def _answer(
+        self,
+        deliveries: list[Delivery],
+        outcome: Outcome,
+        started: int,
+        duration: float,
+        cut_short: bool,
+    ) -> None:
         result = Result(
-            execution.deliveries[0].instance,
+            deliveries[0].instance,
             outcome.status,
             outcome.output,
             outcome.truncated,
             outcome.error,
             outcome.exit_code,
-            moment(execution.started),
+            moment(started),
             duration,
         )
-        cut_short = execution.abandoned and not execution.killed and outcome.status == "cancelled"
         if cut_short:
             result.status, result.error = "interrupted", "the agent was stopped while it ran"
-        for delivery in execution.deliveries:
+        for delivery in deliveries:
             assert delivery.handler
             runs_again = delivery.overtaken if delivery.queue else cut_short
             if runs_again and delivery.handler.repeatable:

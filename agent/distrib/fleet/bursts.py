@@ -15,7 +15,8 @@ from distrib.registry.sql.wakeups import Wake
 BURST_HINT = b"burst"
 WINDOW = 0.03
 
-_GAP = 0.01
+#: About how long a commit takes: one that begins later than this before the end is not covered.
+_MARGIN = 0.005
 _STREAK = 3
 _NOTICE, _SILENCE = Wake([topics.COMMANDS], BURST_HINT), Wake(())
 
@@ -33,10 +34,10 @@ class Bursts:
     def choose(self, wake: Wake) -> Wake:
         """What to send in the place of `wake`. Tell `sent` once it has been committed."""
         now = time.monotonic()
-        self._streak = self._streak + 1 if now - self._last_sent < _GAP else 0
+        self._streak = self._streak + 1 if now - self._last_sent < WINDOW else 0
         if self._streak < _STREAK or wake.topics != _NOTICE.topics:
             return wake
-        return _SILENCE if now + _GAP / 2 < self._covered_until else _NOTICE
+        return _SILENCE if now + _MARGIN < self._covered_until else _NOTICE
 
     def sent(self, wake: Wake, began: float) -> None:
         """`began` is from before its transaction."""

@@ -115,12 +115,15 @@ class Broadcast:
 
     def _await_count(self, expected: int, started: float, until: float) -> None:
         """A wake-up for each result would wake every agent too, so the sender polls a count."""
+        answered = 0
         while expected and time.monotonic() < until:
-            _pause(started, until)
-            if self._store.count(topics.results(self.id)) >= expected:
+            # As a share of the time so far: most of what the rest needs, at the pace so far.
+            share = min(max(0.75 * (expected / answered - 1), 1 / 16), 1) if answered else 1 / 8
+            _pause(started, until, share)
+            if (answered := self._store.count(topics.results(self.id))) >= expected:
                 return
 
 
-def _pause(started: float, until: float) -> None:
+def _pause(started: float, until: float, share: float = 1 / 8) -> None:
     now = time.monotonic()
-    time.sleep(max(min(max(0.0005, (now - started) / 8), _LONGEST_PAUSE, until - now), 0))
+    time.sleep(max(min(max(0.0003, (now - started) * share), _LONGEST_PAUSE, until - now), 0))

@@ -19,6 +19,7 @@ from distrib.text import did_you_mean
 
 PING = "ping"
 CLEAR_CACHE = "clearCache"
+PONG = Outcome(output="pong")
 
 
 class Options(Struct):
@@ -39,7 +40,7 @@ class Ping(Action):
     stops_itself = True
 
     def run(self, job: Job) -> Outcome:
-        return Outcome(output="pong")
+        return PONG
 
 
 class Invocation:
