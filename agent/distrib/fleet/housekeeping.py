@@ -4,6 +4,8 @@ import math
 import random
 import time
 
+from msgspec.structs import replace
+
 from distrib import limits
 from distrib.durations import DAY, micros
 from distrib.errors import UsageError
@@ -68,8 +70,9 @@ class Housekeeper:
         for inbox in random.sample(orphans, min(len(orphans), 100)):
             self._expire_inbox(inbox, instances.get(inbox), retention)
         long_ago = now - micros(min(DAY, retention))
+        # Without the owner, which would still match if the same agent has just joined again.
         gone = [
-            it.message
+            replace(it.message, owner=None)
             for inbox, it in instances.items()
             if it.message.expires_at < long_ago
             or (it.lapsed and it.state == "left" and inbox not in backlog)
