@@ -29,9 +29,12 @@ class Admission:
             if self._is_stray(delivery):
                 delivery.stray = True
                 delivery.answer("rejected", "it is a copy of a task, or has been answered before")
+            elif self._is_dropped_run(delivery):
+                delivery.answer("cancelled", "the agent reloaded or reconnected before it started")
             elif not self._answer_from_journal(delivery):
                 self._authorise(delivery, envelope, kind)
                 self._check_crash(delivery)
+                self._check_expiry(delivery)
         except UsageError as refusal:
             if delivery.message.owner:  # it may have run, whatever the config says now
                 _answer_for_owner(delivery, "interrupted", _CRASHED)
@@ -67,6 +70,12 @@ class Admission:
             return False
         # Another worker may have run it, which this node's journal cannot tell.
         return command.queue != delivery.queue or self._store.count(topics.results(command.id)) > 0
+
+    def _is_dropped_run(self, delivery: Delivery) -> bool:
+        """This agent gave it to itself and no longer holds it, so it never began. What it was
+        for is still owed, and gets another run."""
+        is_local = delivery.command is not None and delivery.command.kind == "local"
+        return is_local and delivery.message.owner == self._membership.incarnation
 
     def _answer_from_journal(self, delivery: Delivery) -> bool:
         # A bare name can be sent again under the same key, and is then a new command.
@@ -107,6 +116,16 @@ class Admission:
         answered = topics.results(command.id), delivery.instance
         if command.sent < memory.born and self._store.get(*answered, most_bytes=0):
             raise UsageError("this node has answered it before")
+
+    def _check_expiry(self, delivery: Delivery) -> None:
+        """A claim lifts the expiry, but no signature covers the row that tells of one. So it
+        counts only for a handler that may run again, and only while the command's record lasts."""
+        command, handler, message = delivery.command, delivery.handler, delivery.message
+        if delivery.result or not (command and handler and (message.owner or message.attempts)):
+            return
+        last = max(command.expires, command.keep_until if handler.repeatable else 0)
+        if self._store.now() >= last:
+            delivery.answer("expired", "it expired before the node started it")
 
     def _check_crash(self, delivery: Delivery) -> None:
         message, handler = delivery.message, delivery.handler
