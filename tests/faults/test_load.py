@@ -20,6 +20,8 @@ from support.waiting import wait_for
 
 
 def test_rows_return_to_their_base_after_unwatched_broadcasts_and_passing_nodes(cluster):
+    # The sender's retention bounds a record whose results have been pruned before it.
+    write_toml(cluster.config, {"register": {"url": cluster.url, "retention": 1}})
     count, fleet, store = sized(30, 1000), cluster.fleet, cluster.fleet.store
     options = {"register": {"retention": 1}, "instance": {"heartbeat": 0.2}}
     stays = cluster.node(handlers={"clearCache": None}, **options)
@@ -33,7 +35,10 @@ def test_rows_return_to_their_base_after_unwatched_broadcasts_and_passing_nodes(
     sent, base = time.monotonic(), {topics.INSTANCES: 1, topics.LEASES: 1}
     left = sum(store.count_below(topics.ROOT).values())
     assert left > 2
-    wait_for(lambda: store.count_below(topics.ROOT) == base, sized(30, 180))
+    try:
+        wait_for(lambda: store.count_below(topics.ROOT) == base, 30)
+    finally:
+        assert store.count_below(topics.ROOT) == base  # shows which are left
     print(f"{left} rows after the last send, 2 rows {time.monotonic() - sent:.1f} s later")
 
 
