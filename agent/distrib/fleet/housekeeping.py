@@ -4,6 +4,8 @@ import math
 import random
 import time
 
+from msgspec.structs import replace
+
 from distrib import limits
 from distrib.durations import DAY, micros
 from distrib.errors import UsageError
@@ -12,7 +14,7 @@ from distrib.fleet.instances import Instance, as_instances, find_instances
 from distrib.fleet.records import RECORD_BYTES, Record, as_record
 from distrib.fleet.results import Result, settle_for
 from distrib.registry.keys import first_key_at
-from distrib.registry.sql.store import SqlStore
+from distrib.registry.sql.store import SMALL_BYTES, SqlStore
 from distrib.registry.store import Draft, Message
 
 _BATCH = 500
@@ -76,15 +78,19 @@ class Housekeeper:
 
     def _sweep_instances(self, retention: float) -> bool:
         store = self._store
-        page = store.scan(topics.INSTANCES, after=self._last_instance, limit=_PAGE)
+        page = store.scan(
+            topics.INSTANCES, after=self._last_instance, limit=_PAGE, most_bytes=SMALL_BYTES
+        )
         self._last_instance = page[-1].key if len(page) == _PAGE else ""
         now = store.now()
         long_ago = now - micros(min(DAY, retention))
+        expired = store.completed([it for it in page if it.expires_at <= now], topics.INSTANCES)
+        # Without the owner, which would still match if the same agent has just joined again.
         gone = [
-            it.message
-            for it in as_instances((it for it in page if it.expires_at <= now), now)
+            replace(it.message, owner=None)
+            for it in as_instances(expired, now)
             if it.message.expires_at < long_ago
-            or (it.state == "left" and not store.count(topics.inbox(it.id)))
+            or (it.lapsed and it.state == "left" and not store.count(topics.inbox(it.id)))
         ]
         return bool(store.remove(gone) and self._last_instance)
 

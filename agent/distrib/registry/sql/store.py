@@ -18,7 +18,7 @@ from distrib.registry.store import FOREVER, Draft, Message
 _NO_WAKE = Wake(())
 #: MariaDB turns a list of 1,000 values into a subquery, which it plans worse.
 _LISTED = 512
-_SMALL_BYTES = 4096
+SMALL_BYTES = 4096
 _LARGE_AT_ONCE = 16
 
 
@@ -65,9 +65,12 @@ class SqlStore(BaseSqlStore):
 
     def scan_gently(self, topic: str, most_bytes: int = limits.BODY_BYTES) -> Iterator[Message]:
         """All that `scan` finds, with only a few of the large bodies in memory at a time."""
-        return self._completed(self.scan(topic, most_bytes=_SMALL_BYTES), topic, most_bytes)
+        return self.completed(self.scan(topic, most_bytes=SMALL_BYTES), topic, most_bytes)
 
-    def _completed(self, found: list[Message], topic: str, most_bytes: int) -> Iterator[Message]:
+    def completed(
+        self, found: list[Message], topic: str, most_bytes: int = limits.BODY_BYTES
+    ) -> Iterator[Message]:
+        """Those that were found without a body are read again, a few at a time."""
         large = [it.key for it in found if it.body is None]
         wholes: dict[str, Message | None] = {}
         fetched = 0
