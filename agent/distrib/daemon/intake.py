@@ -12,9 +12,10 @@ import time
 import msgspec
 from msgspec import Struct
 
-from distrib.daemon.site import CLEAR, Site
+from distrib.daemon.site import Site
 from distrib.durations import micros
 from distrib.fleet import topics
+from distrib.handlers.handler import CLEAR_CACHE
 from distrib.logs import Logger
 from distrib.registry.keys import first_key_at, key_at
 from distrib.registry.store import Draft, Message, Store
@@ -53,8 +54,8 @@ class Intake:
         # One that is about to lapse may do so before the put arrives.
         safe_until = now + micros(min(site.patience, site.ttl / 3))
         holds = any(it.body == body and it.expires_at > safe_until for it in found)
-        if not holds and CLEAR in site.commands:
-            drafts.insert(0, self._reminder(CLEAR, 0))
+        if not holds and CLEAR_CACHE in site.commands:
+            drafts.insert(0, self._reminder(CLEAR_CACHE, 0))
         store.put(drafts)
         self._renew_at = time.monotonic() + min(site.ttl / 4, _LONGEST_RENEWAL)
 

@@ -12,11 +12,11 @@ from distrib.config import Config, secret_file
 from distrib.errors import DistribError
 from distrib.fleet import topics
 from distrib.fleet.instances import MISSED_HEARTBEATS
+from distrib.handlers.handler import CLEAR_CACHE
 from distrib.registry.api import find_backend
 from distrib.registry.store import Backend
 from distrib.settings import Text, read_text
 
-CLEAR = "clearCache"
 _SCHEMES = ("modx+mysql", "modx+file")
 #: MODX counts in whole seconds, so no span may be close to one.
 _SHORTEST = 3
@@ -27,7 +27,7 @@ class SiteSettings(Struct):
     url_file: Path | None = None
     register: Text = "remotes"
     name: Text = "distrib"
-    commands: list[Text] = msgspec.field(default_factory=lambda: [CLEAR])
+    commands: list[Text] = msgspec.field(default_factory=lambda: [CLEAR_CACHE])
 
     def __post_init__(self) -> None:
         if bool(self.url) == bool(self.url_file):

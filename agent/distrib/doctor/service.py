@@ -2,7 +2,6 @@
 
 import grp
 import os
-import pwd
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from distrib.config import SYSTEM_FILE, Config
 from distrib.doctor.findings import Finding, note, problem
 from distrib.doctor.node import check_node
 from distrib.errors import UsageError
+from distrib.handlers.accounts import passwd_entry
 
 _PROPERTIES = "LoadState,User,Group,SupplementaryGroups,AmbientCapabilities,MainPID"
 _TIMEOUT = 300
@@ -32,7 +32,7 @@ class Service(Struct):
 def find_service(config: Config, user: str | None) -> Service | None:
     if user is not None:
         try:
-            uid = _account(user).pw_uid
+            uid = passwd_entry(user).pw_uid
         except (KeyError, ValueError):
             raise UsageError(f"there is no user {user!r:.60}") from None
         if os.geteuid() not in (0, uid):
@@ -70,7 +70,10 @@ def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
         message = "distrib.service is not running, so its sandbox was not checked"
         yield problem("service", message, "systemctl start distrib; see journalctl -u distrib")
     try:
-        env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": _account(service.user).pw_dir}
+        env = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "HOME": passwd_entry(service.user).pw_dir,
+        }
         if service.is_unit:
             env["STATE_DIRECTORY"] = "/var/lib/distrib"
         argv = [*_become(service), sys.executable, "-I", "-m", "distrib.doctor.node"]
@@ -88,7 +91,7 @@ def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
 
 
 def _become(service: Service) -> list[str]:
-    account = _account(service.user)
+    account = passwd_entry(service.user)
     gid = _gid(service.group) if service.group else account.pw_gid
     groups = {*os.getgrouplist(account.pw_name, gid), *map(_gid, service.groups)}
     argv = ["nsenter", f"--target={service.pid}", "--mount"] if service.pid else []
@@ -97,10 +100,6 @@ def _become(service: Service) -> list[str]:
     if kept := ",".join(f"+{it.removeprefix('cap_')}" for it in service.capabilities):
         argv += [f"--inh-caps={kept}", f"--ambient-caps={kept}"]
     return argv
-
-
-def _account(user: str) -> pwd.struct_passwd:
-    return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
 
 
 def _gid(group: str) -> int:

@@ -10,7 +10,7 @@ from distrib.errors import UsageError
 from distrib.fleet import topics
 from distrib.fleet.selector import Selector
 from distrib.fleet.signing import Signer
-from distrib.registry.bodies import check_body
+from distrib.registry.bodies import UNREADABLE, check_body
 from distrib.registry.sql.store import SqlStore
 
 FORMAT = 1
@@ -88,7 +88,7 @@ def unseal(body: bytes | None) -> str | Envelope:
         raise UsageError("the message is over the limit of 1 MiB")
     try:
         content = _body_decoder.decode(body)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise UsageError(f"the message is not a command: {error!s:.200}") from None
     if isinstance(content, Envelope) and content.v != FORMAT:
         raise UsageError(f"the command has format {content.v}: upgrade distrib on this node")
@@ -109,7 +109,7 @@ def fetch_command(store: SqlStore, key: str, envelope: Envelope) -> tuple[Envelo
 def read_command(envelope: Envelope) -> Command:
     try:
         command = _command_decoder.decode(envelope.command)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise UsageError(f"the message is not a command: {error!s:.200}") from None
     check_body(command.args, "the arguments")
     times = command.sent, command.not_before, command.expires, command.keep_until

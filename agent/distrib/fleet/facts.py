@@ -11,6 +11,7 @@ from distrib.fleet.plans import Progress
 from distrib.fleet.records import Record
 from distrib.fleet.reports import Facts
 from distrib.fleet.results import Result, as_result, read_results
+from distrib.registry.bodies import UNREADABLE
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Message
 
@@ -64,5 +65,5 @@ def find_messages(store: SqlStore, record: Record, targets: Sequence[str]) -> di
 def as_progress(message: Message | None) -> Progress | None:
     try:
         return msgspec.json.decode(message.body or b"", type=Progress) if message else None
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return None

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from distrib import limits
 from distrib.fleet import topics
+from distrib.registry.bodies import UNREADABLE
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Message
 
@@ -111,7 +112,7 @@ def read_instance(store: SqlStore, name: str) -> Instance | None:
 def as_instance(message: Message, now: int) -> Instance | None:
     try:
         registration = _decoder.decode(message.body or b"")
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return None
     lapsed = message.expires_at <= now
     state: State = "live"

@@ -8,6 +8,7 @@ from distrib.errors import NotFoundError
 from distrib.fleet import topics
 from distrib.fleet.commands import Command
 from distrib.fleet.plans import Plan
+from distrib.registry.bodies import UNREADABLE
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Draft, Message
 
@@ -52,5 +53,5 @@ def read_record(store: SqlStore, command_id: str) -> Record:
 def as_record(message: Message) -> Record | None:
     try:
         return msgspec.json.decode(message.body or b"", type=Record)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return None

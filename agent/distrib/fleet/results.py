@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from distrib.fleet import topics
 from distrib.fleet.instances import State
+from distrib.registry.bodies import UNREADABLE
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Draft, Message
 
@@ -76,7 +77,7 @@ def read_results(store: SqlStore, command_id: str) -> dict[str, Result]:
 def as_result(message: Message) -> Result:
     try:
         result = _decoder.decode(message.body or b"")
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         return Result(message.key, "interrupted", error=f"its result is unreadable: {error!s:.200}")
     result.instance = message.key
     return result

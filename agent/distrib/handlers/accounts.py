@@ -13,10 +13,15 @@ class Account(NamedTuple):
     home: str
 
 
+def passwd_entry(user: str) -> pwd.struct_passwd:
+    """By name or by number."""
+    return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+
+
 def find_account(user: str) -> Account | None:
     """None if `user` is the one that we run as already."""
     try:
-        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+        entry = passwd_entry(user)
     except (KeyError, ValueError):
         raise ValueError(f"there is no user {user!r}: create it, or correct the name") from None
     if entry.pw_uid == os.geteuid():

@@ -8,6 +8,9 @@ import msgspec
 from distrib import limits
 from distrib.errors import UsageError
 
+#: What decoding can raise, given a body that anybody may have written.
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
 
 def encode_body(value: Any, what: str = "the message") -> bytes:
     check_body(value, what)

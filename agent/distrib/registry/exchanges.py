@@ -11,7 +11,7 @@ from distrib import limits
 from distrib.durations import DAY, DurationLike, micros
 from distrib.errors import NotFoundError, UnroutableError, UsageError
 from distrib.registry.bindings import FORMAT, Binding, ExchangeType, place_prefix
-from distrib.registry.bodies import decode_body, encode_body
+from distrib.registry.bodies import UNREADABLE, decode_body, encode_body
 from distrib.registry.names import EXCHANGES, PRIVATE, PRIVATE_QUEUES, bindings_topic, full_topic
 from distrib.registry.private import PrivateQueue
 from distrib.registry.sending import make_drafts
@@ -207,5 +207,5 @@ def _as_stored(headers: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def _decoded(messages: list[Message], type_: type[T]) -> Iterator[tuple[Message, T]]:
     for message in messages:
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError, UsageError):
+        with suppress(*UNREADABLE, UsageError):
             yield message, msgspec.json.decode(message.body or b"", type=type_)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from distrib.errors import ConfigError, RegisterError, SetupError, UsageError
+from distrib.registry.bodies import UNREADABLE
 from distrib.registry.modx import folders
 from distrib.registry.modx.folders import OURS
 from distrib.registry.modx.listing import GivenTopics, Scan
@@ -253,7 +254,7 @@ def _lease(folder: int, key: str, file: int, source: bytes) -> _Lease:
     version = int.from_bytes(digest.digest())
     with folders.open_file(folder, _lease_name(key)) as kept:
         if kept is not None:
-            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            with suppress(*UNREADABLE):
                 lease = msgspec.json.decode(folders.contents(kept), type=_Lease)
                 if lease.of == version:
                     return lease
