@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distrib import NoTargetsError, UsageError
+from distrib import NoTargetsError, RegisterError, UsageError
+from distrib.errors import SetupError
 from distrib.fleet import topics
 from distrib.registry.store import Draft
 from support.cluster import appends, gated
@@ -16,6 +17,26 @@ SAY = {"say": appends("{text}", args={"text": {}})}
 
 def statuses(report):
     return {name: result.status for name, result in report.results.items()}
+
+
+def test_a_refusal_after_an_unheard_commit_does_not_deny_the_send(sqlite_cluster, monkeypatch):
+    fleet = sqlite_cluster.fleet
+    put_new = fleet.store.put_new
+
+    def refuse(*_):
+        raise SetupError("the password has changed")
+
+    def commit_unheard(*arguments):
+        put_new(*arguments)
+        monkeypatch.setattr(fleet.store, "put_new", refuse)
+        raise RegisterError("the connection is closed")
+
+    monkeypatch.setattr(fleet.store, "put_new", commit_unheard)
+    with pytest.raises(RegisterError, match=r"unknown whether .* --key first"):
+        fleet.submit("ping", queue="work", key="first")
+    with pytest.raises(SetupError, match="Nothing was sent"):
+        fleet.submit("ping", queue="work", key="second")
+    assert len(fleet.history()) == 1
 
 
 def test_one_broadcast_empties_every_cache(cluster):

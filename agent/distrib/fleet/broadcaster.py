@@ -22,6 +22,7 @@ from distrib.fleet.retained import get_retained, retained_key, retire, seal_reta
 from distrib.fleet.rollouts import progress_draft, retained_payload_key
 from distrib.fleet.signing import Signer
 from distrib.fleet.watching import Broadcast
+from distrib.registry.bodies import UNREADABLE
 from distrib.registry.keys import key_at, make_key
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wake
@@ -158,17 +159,17 @@ class Broadcaster:
         body = msgspec.json.encode(_Receipt(command.id, request.digest()))
         receipt = Draft([topics.KEYS], key, body, expires_at=command.keep_until)
         try:
-            try:
-                stored = put(receipt)
-            except SetupError:
-                raise
-            except RegisterError:
+            stored = put(receipt)
+        except SetupError as error:
+            raise SetupError(f"{error}. Nothing was sent") from None
+        except RegisterError:
+            stored = None
+        try:
+            if stored is None:
                 # It may have committed. The receipt makes another try safe, and tells which.
                 stored = put(receipt)
             return broadcast if stored else self._sent_before(key, request)
-        except SetupError as error:
-            raise SetupError(f"{error}. Nothing was sent") from None
-        except RegisterError as error:
+        except RegisterError as error:  # even a refused login says nothing about the first try
             raise RegisterError(
                 f"{error}. It is unknown whether it was sent: retry with --key {key}"
             ) from None
@@ -179,7 +180,7 @@ class Broadcaster:
             return None
         try:
             receipt = msgspec.json.decode(message.body or b"", type=_Receipt)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             raise UsageError(f"the key {key!r} is taken: choose another") from None
         if receipt.digest != request.digest():
             raise UsageError(
