@@ -19,6 +19,8 @@ from distrib.settings import BadValue, Duration, Table, Text, read_text
 LOCAL_FILE = Path("distrib.toml")
 SYSTEM_FILE = Path("/etc/distrib/distrib.toml")
 
+#: It never shows the text: in a malformed URL any part may be the password.
+MALFORMED_URL = "the URL is malformed: it should read SCHEME://USER:PASSWORD@HOST:PORT/DB"
 _URL = re.compile(r"[\w+.-]+://.*")
 
 
@@ -154,15 +156,9 @@ class Config:
 
     @property
     def url(self) -> str:
-        # No error shows the text: in a malformed URL any part may be the password.
-        malformed = "the URL is malformed: it should read SCHEME://USER:PASSWORD@HOST:PORT/DB"
-        if url := os.environ.get("DISTRIB_URL"):
+        if url := os.environ.get("DISTRIB_URL") or self.register.url:
             if not _URL.fullmatch(url.strip()):
-                raise ConfigError(f"DISTRIB_URL: {malformed}")
-            return url.strip()
-        if url := self.register.url:
-            if not _URL.fullmatch(url.strip()):
-                raise self._table.error(malformed, "register", "url")
+                raise self.url_error(MALFORMED_URL)
             return url.strip()
         if self.register.url_file:
             path = secret_file(self.register.url_file)
@@ -172,6 +168,14 @@ class Config:
         if self.path:
             raise ConfigError(f"{self.path}: register.url is missing: set it, or DISTRIB_URL")
         raise ConfigError("no config found: run `distrib init`, or give --config or DISTRIB_URL")
+
+    def url_error(self, problem: object) -> ConfigError:
+        """An error about `url`, which names where that was set."""
+        if os.environ.get("DISTRIB_URL"):
+            return ConfigError(f"DISTRIB_URL: {problem}")
+        if self.register.url_file:
+            return ConfigError(f"{secret_file(self.register.url_file)}: {problem}")
+        return self._table.error(problem, "register", "url")
 
     @cached_property
     def cloud(self) -> Cloud:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from distrib import Fleet, Registry
 from distrib.config import Config
 from distrib.errors import ConfigError
 
@@ -102,6 +103,22 @@ def test_a_bad_url_file_is_named_and_not_shown(tmp_path, text):
     with pytest.raises(ConfigError, match="url must hold the URL alone") as caught:
         load(tmp_path, 'register.url_file = "url"')
     assert "u:secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("client", [Fleet, Registry])
+@pytest.mark.parametrize("url", ["oracle://u:secret@h/d", "mysql://u:secret@h:99999/d"])
+def test_a_url_that_cannot_be_used_names_where_it_was_set(tmp_path, monkeypatch, client, url):
+    def refused(setting, place):
+        (tmp_path / "distrib.toml").write_text(setting)
+        with pytest.raises(ConfigError, match=f"^{place}: ") as caught:
+            client.from_config(tmp_path / "distrib.toml")
+        assert "u:secret" not in str(caught.value)
+
+    refused(f'register.url = "{url}"', f"{tmp_path}/distrib.toml: register.url")
+    (tmp_path / "url").write_text(url)
+    refused('register.url_file = "url"', f"{tmp_path}/url")
+    monkeypatch.setenv("DISTRIB_URL", url)
+    refused(CLEAN, "DISTRIB_URL")
 
 
 def test_a_fleet_works_on_files_saved_by_windows(sqlite_cluster):

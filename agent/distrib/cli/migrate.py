@@ -10,9 +10,11 @@ from distrib.cli.common import config_option, json_option, load_config, print_js
 def command(sql: bool, as_json: bool) -> None:
     """Create the tables, or bring them up to this version."""
     config = load_config()
+    from distrib.registry.sql.address import Address
     from distrib.registry.sql.migrate import migrate, migration_sql
     from distrib.registry.sql.schema import VERSION
 
+    Address.from_config(config)  # its error names where the URL was set
     if sql:
         script = migration_sql(config.url, config.folder)
         print_json({"sql": script}) if as_json else click.echo(script, nl=False)

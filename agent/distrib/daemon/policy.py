@@ -131,7 +131,7 @@ class Policy:
             config.path,
             config.register.url_file,
             self.site.url_file if self.site else None,
-            Address(config.url, config.folder).file,
+            Address.from_config(config).file,
             config.state_folder,
             config.security.signing_key,
             *config.security.trusted_keys,

@@ -31,7 +31,7 @@ def examine(path: str | None, user: str | None = None) -> Iterator[Finding]:
         return
     service = find_service(config, user)
     try:
-        address = Address(config.url, config.folder)
+        address = Address.from_config(config)
     except DistribError as error:
         address = None
         yield problem("config", str(error), "correct register.url, url_file or DISTRIB_URL")

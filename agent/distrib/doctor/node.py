@@ -108,7 +108,7 @@ def _check_state(folder: Path, user: str) -> Finding:
 
 def _protected(config: Config) -> list[Path]:
     try:
-        database = Address(config.url, config.folder).file
+        database = Address.from_config(config).file
     except DistribError:
         database = None
     keys = config.security.signing_key, *config.security.trusted_keys

@@ -39,10 +39,11 @@ def initialise(path: str | None, url: str | None) -> tuple[list[Path], str]:
     with _alone_in(file.parent):
         is_new = not os.path.lexists(file)
         if not is_new:
-            configured = Config(file).url
-            if url and url != configured:
+            config = Config(file)
+            if url and url != config.url:
                 raise UsageError(f"{file} exists with another URL: change it there, without --url")
-            url = configured
+            Address.from_config(config)  # its error names where the URL was set
+            url = config.url
         chosen = url or os.environ.get("DISTRIB_URL") or _SQLITE
         address = Address(chosen, file.parent.absolute())
         migrate(chosen, file.parent.absolute())  # first, so that a wrong URL is not written down

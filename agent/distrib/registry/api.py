@@ -72,13 +72,21 @@ class Registry:
 
     def _open_backend(self, url: str) -> Backend:
         scheme, found, _ = url.strip().lower().partition("://")
+        config = self._config if url == self._url else None
         if not found or scheme.startswith(_SQL_SCHEMES):
+            from distrib.registry.sql.address import Address
             from distrib.registry.sql.backend import SqlBackend
 
-            if self._config and url == self._url:
-                return SqlBackend(url, self._folder, self._config.register.wakeup)
+            if config:
+                Address.from_config(config)  # its error names where the URL was set
+                return SqlBackend(url, self._folder, config.register.wakeup)
             return SqlBackend(url, self._folder, create=True)
-        return find_backend(scheme)(url.strip(), self._folder)
+        try:
+            return find_backend(scheme)(url.strip(), self._folder)
+        except ConfigError as error:
+            if config:
+                raise config.url_error(error) from None
+            raise
 
 
 def find_backend(scheme: str) -> type[Backend]:

@@ -3,11 +3,12 @@
 import os
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
+from distrib.config import MALFORMED_URL, Config
 from distrib.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -50,6 +51,14 @@ class Address:
         if self.kind == "mysql" and not self.url.database:
             raise ConfigError("the URL names no database: use mysql://USER@HOST/DATABASE")
 
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        url = config.url
+        try:
+            return cls(url, config.folder)
+        except ConfigError as error:
+            raise config.url_error(error) from None
+
     def _sqlite_file(self, folder: Path) -> Path:
         name = self.url.database
         if self.url.host or not name or name == ":memory:":
@@ -77,15 +86,12 @@ class Address:
 
 
 def _parse(text: str) -> URL:
-    # The text is never echoed: in a malformed URL any part may be the password.
     try:
         url = make_url(text)
     except (ArgumentError, ValueError):
         url = None
     if url is None or "\0" in f"{text}{url.database}" or not 0 <= (url.port or 0) < 65536:
-        raise ConfigError(
-            "the URL is malformed: it should read SCHEME://USER:PASSWORD@HOST:PORT/DB"
-        )
+        raise ConfigError(MALFORMED_URL)
     after_login = [url.host, url.database, *url.query]
     if not text.startswith("sqlite") and any("@" in (part or "") for part in after_login):
         raise ConfigError("the URL has more than one @: write an @ in a password as %40")

@@ -28,7 +28,7 @@ class BaseSqlStore(Store):
 
     @classmethod
     def from_config(cls, config: Config, timeout: float = 30) -> Self:
-        database = Database(Address(config.url, config.folder), timeout)
+        database = Database(Address.from_config(config), timeout)
         return cls(database, Wakeups(database, config.register.wakeup), config.register.name)
 
     def close(self) -> None:
