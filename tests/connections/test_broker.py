@@ -10,13 +10,12 @@ from distrib.config import Config
 from distrib.fleet import topics
 from support.brokers import RabbitMQ
 from support.cluster import Cluster, appends
-from support.configs import write_toml
+from support.configs import ASLEEP, write_toml
 from support.poolers import PgBouncer
 from support.servers import PASSWORD
 from support.waiting import wait_for
 
 # Far beyond any wait below, so that only a wake-up can deliver in time.
-ASLEEP = {"heartbeat": 3600, "ttl": 36000, "poll": 3600}
 
 
 def use_broker(cluster, url):

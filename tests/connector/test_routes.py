@@ -3,15 +3,14 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import msgspec
 import pytest
 
 from distrib.connector.wire import BroadcastAnswer
+from support.configs import EXAMPLES
 from support.servers import unavailable
 
-EXAMPLES = Path(__file__).parents[2] / "config/examples"
 BROADCASTS, SEND, READ = "/v1/broadcasts", "/v1/send", "/v1/read"
 
 

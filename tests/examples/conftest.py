@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from support.configs import EXAMPLES
 from support.ports import HOST, Port
 from support.servers import Server, find_program, unavailable
 
-EXAMPLES = Path(__file__).parents[2] / "config/examples"
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 

@@ -2,9 +2,9 @@ import pytest
 
 from distrib.fleet import bursts
 from support.cluster import appends
+from support.configs import ASLEEP
 
 # Far beyond the waits below, so that only a wake-up can deliver in time.
-ASLEEP = {"heartbeat": 3600, "ttl": 36000, "poll": 3600}
 
 
 @pytest.mark.parametrize("url", ["sqlite", "postgresql"], indirect=True)

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import tomllib
 from contextlib import closing, suppress
-from pathlib import Path
 
 import pytest
 
@@ -14,12 +13,11 @@ from distrib.daemon.intake import Intake
 from distrib.daemon.site import read_site
 from distrib.logs import make_logger
 from support.cluster import appends
-from support.configs import write_toml
+from support.configs import EXAMPLES, write_toml
 from support.modx import create_tables
 from support.servers import PASSWORD, find_program
 from support.waiting import wait_for
 
-EXAMPLES = Path(__file__).parents[2] / "config/examples"
 INSTANCES, INBOX = "/distrib/instances/", "/distrib/commands/distrib/"
 #: Every unkeyed send of one second has this key.
 KEY = "20270101T112007-000"

@@ -37,6 +37,12 @@ def store_url(request, tmp_path):
 
 
 @pytest.fixture
+def registry(store_url):
+    with Registry(store_url) as registry:
+        yield registry
+
+
+@pytest.fixture
 def open_store(store_url):
     """Each call is another client, with connections of its own."""
     registries = []

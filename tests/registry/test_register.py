@@ -7,12 +7,6 @@ from support.waiting import wait_for
 
 
 @pytest.fixture
-def registry(store_url):
-    with Registry(store_url) as registry:
-        yield registry
-
-
-@pytest.fixture
 def food(registry):
     return reader(registry, "/beer/")
 

@@ -2,6 +2,11 @@
 
 import json
 import os
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "config/examples"
+#: Settings under which only a wake-up makes an agent look.
+ASLEEP = {"heartbeat": 3600, "ttl": 36000, "poll": 3600}
 
 
 def merge(base, changes):
