@@ -4,15 +4,10 @@ import os
 import pytest
 
 from distrib import NotFoundError, Registry, UnroutableError, UsageError
+from distrib.registry.names import bindings_topic
 from support.waiting import wait_for
 
 FORK = multiprocessing.get_context("fork")
-
-
-@pytest.fixture
-def registry(store_url):
-    with Registry(store_url) as registry:
-        yield registry
 
 
 @pytest.fixture
@@ -84,6 +79,23 @@ def test_what_is_temporary_lapses_and_a_live_private_queue_does_not(exchanges):
         exchanges.bind("amq.fanout", "/brief/", ttl=1)
         exchanges.bind("amq.fanout", "/long/", ttl="1h")
         wait_for(lambda: exchanges.route("amq.fanout", "") == [live.topic, "/long/"])
+
+
+def test_a_private_queue_does_not_renew_its_binding_to_a_deleted_exchange(sqlite_url):
+    with Registry(sqlite_url) as registry, registry.exchanges().private_queue(lease=4) as queue:
+        exchanges = registry.exchanges()
+
+        def expiry():
+            return [it.expires_at for it in queue.store.read(bindings_topic("amq.fanout"))]
+
+        exchanges.declare("news", "fanout")
+        queue.bind("news")
+        queue.bind("amq.fanout")  # renewed after the other
+        exchanges.delete("news")
+        exchanges.declare("news", "fanout")
+        before = expiry()
+        wait_for(lambda: expiry() > before)
+        assert exchanges.bindings("news") == []
 
 
 def test_a_private_queue(registry, exchanges):

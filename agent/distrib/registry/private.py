@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from distrib.durations import DurationLike, parse_duration
-from distrib.errors import RegisterError, UsageError
+from distrib.durations import DurationLike, micros, parse_duration
+from distrib.errors import NotFoundError, RegisterError, UsageError
 from distrib.registry.bindings import Binding
 from distrib.registry.names import PRIVATE, PRIVATE_QUEUES, bindings_topic
 from distrib.registry.register import Register
@@ -30,7 +30,8 @@ class PrivateQueue(Register):
         self._lease = parse_duration(lease)
         if self._lease < 1:
             raise UsageError("a private queue's lease must be at least 1s")
-        self._leased: dict[tuple[str, str], Any] = {}
+        #: By topic and key: the body, and the time until which it is sure not to lapse.
+        self._leased: dict[tuple[str, str], tuple[Any, int]] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._pid = os.getpid()
@@ -76,13 +77,28 @@ class PrivateQueue(Register):
             if self._closed.is_set():
                 raise UsageError("this private queue is closed")
             self._put(topic, key, body)
-            self._leased[topic, key] = body
 
     def _put(self, topic: str, key: str, body: Any) -> None:
-        self.store.put(make_drafts([topic], {key: body}, self.store.now(), ttl=self._lease))
+        now = self.store.now()
+        self.store.put(make_drafts([topic], {key: body}, now, ttl=self._lease))
+        self._leased[topic, key] = body, now + micros(self._lease)
 
     def _keep(self) -> None:
         while not self._closed.wait(self._lease / 4):
             with self._lock, suppress(RegisterError):
-                for (topic, key), body in self._leased.items():
-                    self._put(topic, key, body)
+                for (topic, key), (body, until) in list(self._leased.items()):
+                    if isinstance(body, Binding) and self._was_deleted(body, until):
+                        self.store.remove(self.store.read(topic, key=key))
+                        del self._leased[topic, key]
+                    else:
+                        self._put(topic, key, body)
+
+    def _was_deleted(self, binding: Binding, until: int) -> bool:
+        """One that has only lapsed, in an outage, is renewed."""
+        try:
+            self._make_binding(binding.exchange, self.topic, binding.key, binding.headers)
+        except NotFoundError:
+            return True
+        # Its exchange may have been declared anew.
+        found = self.store.read(bindings_topic(binding.exchange), key=binding.place)
+        return not found and self.store.now() < until
