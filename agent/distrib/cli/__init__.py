@@ -87,7 +87,10 @@ def _exit_code(arguments: list[str]) -> int:
         return 2
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "distrib"
-        return _fail(f"{error.format_message()} (see `{command} --help`)", 2)
+        message = error.format_message()
+        if isinstance(error, click.NoSuchOption) and command.endswith(("broadcast", "submit")):
+            message += " A handler's arguments are written KEY=VALUE."
+        return _fail(f"{message} (see `{command} --help`)", 2)
     except DistribError as error:
         return _fail(str(error), error.exit_code)
     except click.Abort:

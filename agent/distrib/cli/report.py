@@ -84,7 +84,7 @@ def summary(report: Report, elapsed: float | None) -> str:
     ok = sum(result.status == "ok" for result in report.results.values())
     text = f"{ok:,} of {len(report.results):,} ok"
     if elapsed is not None:
-        text += f" in {elapsed:.2f} s"
+        text += f" in {elapsed:.{3 if elapsed < 0.01 else 2}f} s"
         if ok < len(report.results):
             return f"{text}. Follow up: distrib status {report.id}"
     return f"{text}."
