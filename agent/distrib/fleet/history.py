@@ -20,8 +20,6 @@ from distrib.registry.sql.store import SqlStore
 
 #: Larger records are fetched one by one, so that a page stays small.
 _PAGED_BYTES = 64 * 1024
-#: Up to this many targets, all results are read.
-_FEW = 50
 #: No output can hold this, since JSON escapes the quotes in a string.
 _OK = b'"status":"ok"'
 
@@ -72,9 +70,9 @@ def _entries(store: SqlStore, node: str | None, name: str | None) -> Iterator[En
 
 
 def _results(store: SqlStore, record: Record, node: str | None) -> dict[str, Result]:
-    """In a large fleet, of a result that is ok only the status is read, unless it is `node`'s."""
+    """With several targets, of a result that is ok only the status is read, but for `node`'s."""
     command_id, targets = record.command.id, record.targets
-    if len(targets) <= _FEW or (record.plan and store.get(topics.ROLLOUTS, command_id)):
+    if len(targets) <= 1 or (record.plan and store.get(topics.ROLLOUTS, command_id)):
         return build_report(gather_facts(store, record)).results
     succeeded = set(store.keys_containing(topics.results(command_id), _OK)) - {node}
     others = [target for target in targets if target not in succeeded]
