@@ -119,4 +119,5 @@ def _text(value: Any) -> str:
 
 def _html(text: str) -> str:
     """Control characters too become references, since it may be printed to a terminal."""
-    return "".join(it if it.isprintable() else f"&#{ord(it)};" for it in escape(text))
+    references = {ord(it): f"&#{ord(it)};" for it in set(text) if not it.isprintable()}
+    return escape(text).translate(references)
