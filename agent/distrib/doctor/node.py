@@ -7,13 +7,14 @@ import os
 import pwd
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 
 from distrib.config import Config
 from distrib.daemon.policy import Schedule
+from distrib.daemon.site import read_site
 from distrib.doctor.findings import Finding, ok, problem
 from distrib.errors import DistribError
 from distrib.fleet.signing import TrustedKeys
@@ -107,12 +108,12 @@ def _check_state(folder: Path, user: str) -> Finding:
 
 
 def _protected(config: Config) -> list[Path]:
-    try:
-        database = Address.from_config(config).file
-    except DistribError:
-        database = None
-    keys = config.security.signing_key, *config.security.trusted_keys
-    return [path for path in (config.path, config.register.url_file, database, *keys) if path]
+    paths = [config.path, config.register.url_file, config.security.signing_key]
+    with suppress(DistribError):  # other checks report these
+        paths.append(Address.from_config(config).file)
+        site = read_site(config)
+        paths.append(site.url_file if site else None)
+    return [path for path in (*paths, *config.security.trusted_keys) if path]
 
 
 def _user_name() -> str:
