@@ -84,7 +84,7 @@ class Server:
             self._install()
         with self.log.open("ab") as log:
             self._process = Child(self._command(), self.orphan_signal, stdout=log, **self._options)
-        wait_for(self._is_ready, timeout=60, what=f"{type(self).__name__} to start")
+        wait_for(self._is_ready, timeout=300, what=f"{type(self).__name__} to start")
         return self
 
     def stop(self):
