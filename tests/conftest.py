@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,8 @@ from support.servers import MariaDB, Postgres, unavailable
 
 
 def pytest_configure():
+    # A shell's background job ignores SIGINT, and the CLIs that the tests interrupt would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in host_settings():
         del os.environ[name]
 
