@@ -112,10 +112,10 @@ $(LOWEST_VENV)/.lowest: pyproject.toml packaging/lowest.py | $(LOWEST_VENV)/bin/
 	    -e '.[amqp,http,mysql,postgres]' psutil pytest pytest-xdist
 	@touch $@
 
-$(BENCH_VENV)/.peers: pyproject.toml $(PINS) benchmarks/requirements.txt | $(BENCH_VENV)/bin/pip
-	$(INSTALL) $(BENCH_VENV)/bin/python $(PIP) -e '.[dev]' -r benchmarks/requirements.txt
+$(BENCH_VENV)/.peers: pyproject.toml $(PINS) benchmarks/compare/requirements.txt | $(BENCH_VENV)/bin/pip
+	$(INSTALL) $(BENCH_VENV)/bin/python $(PIP) -e '.[dev]' -r benchmarks/compare/requirements.txt
 	@touch $@
 
-$(SALT_VENV)/.salt: benchmarks/requirements-salt.txt | $(SALT_VENV)/bin/pip
+$(SALT_VENV)/.salt: benchmarks/compare/requirements-salt.txt | $(SALT_VENV)/bin/pip
 	$(SALT_VENV)/bin/python $(PIP) -r $<
 	@touch $@

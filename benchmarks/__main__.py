@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import ROOT, systems, table
-from benchmarks.cases import CASES, DEFAULT_CASES, measure
+from benchmarks import ROOT
+from benchmarks.compare import systems, table
+from benchmarks.compare.cases import CASES, DEFAULT_CASES, measure
 from benchmarks.isolation import enter_loopback_namespace
 
 

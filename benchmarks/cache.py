@@ -18,9 +18,9 @@ import cachetools
 import redis
 
 from benchmarks import ROOT
+from benchmarks.compare.systems import TIMEOUT
+from benchmarks.compare.systems.redis_server import Redis
 from benchmarks.isolation import enter_loopback_namespace
-from benchmarks.systems import TIMEOUT
-from benchmarks.systems.redis_server import Redis
 from distrib import Cache
 from distrib.cache.layout import now
 from distrib.cache.writer import Writer

@@ -18,9 +18,9 @@ import psutil
 
 from benchmarks import ROOT
 from benchmarks.scale import print_table
+from distrib.common.logs import make_logger
 from distrib.config import Config
 from distrib.daemon.agent import Agent
-from distrib.logs import make_logger
 from support.cluster import Cluster
 from support.configs import write_toml
 from support.processes import Child, environment

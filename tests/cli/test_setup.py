@@ -5,8 +5,8 @@ import subprocess
 import pytest
 import sqlalchemy as sa
 
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.link import link_class
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.link import link_class
 from support.cluster import DISTRIB
 from support.processes import environment
 

@@ -101,7 +101,7 @@ def test_varnish_takes_a_ban_from_the_agent_and_not_from_visitors(site):
 
 
 def test_the_manuals_purge_handler_purges_a_page_in_a_subfolder(site):
-    manual = (EXAMPLES.parents[1] / "docs/handlers.md").read_text()
+    manual = (EXAMPLES.parents[1] / "docs/reference/handlers.md").read_text()
     site.start_nginx()
     site.start_varnish()
     site.start_agent("purge.toml", re.search(r"\[handlers\.purge\][^`]+", manual)[0])

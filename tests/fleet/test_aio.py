@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from distrib import AsyncFleet, Config, Fleet, UsageError
-from distrib.registry.sql.database import Database
+from distrib.registry.sql.connections.database import Database
 from support.cluster import appends, gated
 from support.nodes import catch_up
 from support.purges import RECORDS_SCOPE, purged, wait_for_drain

@@ -1,8 +1,8 @@
 import pytest
 
 from distrib import Registry
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
 from distrib.registry.sql.migrate import migrate
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wakeups

@@ -2,7 +2,7 @@ import logging
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "registry.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/registry.md"
 
 
 def test_the_examples_run_on_every_store(store_url, monkeypatch):

@@ -1,8 +1,8 @@
 import pytest
 import sqlalchemy as sa
 
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.link import link_class
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.link import link_class
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from distrib.fleet.store.retained import slot
 from distrib.registry.exchanges.bindings import Binding
 from distrib.registry.exchanges.exchanges import _Declaration
 from distrib.registry.sql import schema
-from distrib.registry.sql.address import Address
+from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.migrate import migrate
 from support.cluster import Cluster, appends
 from support.nodes import catch_up, succeed

@@ -104,7 +104,7 @@ def test_a_migration_that_was_cut_short_is_finished_by_the_next(url, engine, don
 
 
 def test_a_migration_that_does_not_get_its_lock_changes_nothing(mariadb, mysql_url):
-    from distrib.registry.sql.drivers.mysql import MysqlLink
+    from distrib.registry.sql.connections.drivers.mysql import MysqlLink
 
     mariadb.sql(f"ALTER USER {database_of(mysql_url)} WITH MAX_STATEMENT_TIME 0.2")
     with mariadb.connect(mysql_url) as other:

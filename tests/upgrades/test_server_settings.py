@@ -7,8 +7,8 @@ import pytest
 
 from distrib import Registry
 from distrib.errors import SetupError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.link import link_class
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.link import link_class
 from distrib.registry.sql.migrate import migrate
 from support.cluster import Cluster, appends
 from support.modx import create_tables

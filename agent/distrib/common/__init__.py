@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of registers, fleets or configs."""
+"""Helpers that know nothing of registers, fleets or configs."""

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from distrib.common.logs import Logger
 from distrib.connector.api import openapi, wire
 from distrib.connector.api.endpoints import Caller, Endpoints
 from distrib.connector.api.openapi import Operation
@@ -25,7 +26,6 @@ from distrib.connector.tokens import Token, hash_of
 from distrib.connector.workers import Workers
 from distrib.errors import RegisterError, UsageError
 from distrib.fleet.watch.nodes import Node
-from distrib.logs import Logger
 
 
 def _operations(endpoints: Endpoints) -> list[Operation]:

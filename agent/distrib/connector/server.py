@@ -9,6 +9,7 @@ from typing import cast
 
 import uvicorn
 
+from distrib.common.logs import make_logger
 from distrib.config import Config, secret_file
 from distrib.connector.api.endpoints import Endpoints
 from distrib.connector.app import make_app
@@ -19,7 +20,6 @@ from distrib.connector.workers import Workers
 from distrib.fleet.client import Fleet
 from distrib.fleet.model.signing import Signer
 from distrib.fleet.store import FleetStore
-from distrib.logs import make_logger
 from distrib.registry.api import Registry
 from distrib.registry.sql.store import SqlStore
 

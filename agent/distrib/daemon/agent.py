@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 from distrib import __version__
+from distrib.common.logs import Logger
 from distrib.config import Config
 from distrib.config.machine import machine_token
 from distrib.daemon.loop.connection import Connection
@@ -26,7 +27,6 @@ from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.errors import ConfigError, DistribError, RegisterError, SetupError
 from distrib.fleet.store import FleetStore
 from distrib.handlers import Host
-from distrib.logs import Logger
 
 #: How long a connection that is not kept stays open for a running command's result.
 _LINGER = 0.05

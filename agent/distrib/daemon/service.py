@@ -2,10 +2,10 @@
 
 import signal
 
+from distrib.common.logs import make_logger
 from distrib.config import Config
 from distrib.daemon.agent import Agent
 from distrib.daemon.loop.events import Event
-from distrib.logs import make_logger
 
 #: Asks systemd to start the agent again.
 _RESTART = 75

@@ -13,8 +13,8 @@ from distrib.doctor.service import check_node_as, find_service
 from distrib.doctor.site import check_site
 from distrib.errors import DistribError, RegisterError
 from distrib.fleet.store import FleetStore
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wakeups
 

@@ -10,7 +10,7 @@ from distrib.config import Config, secret_file
 from distrib.doctor.findings import Finding, note, ok, problem
 from distrib.errors import ConfigError
 from distrib.fleet.model.signing import Signer
-from distrib.registry.sql.address import Address
+from distrib.registry.sql.connections.address import Address
 
 
 def sender_fingerprint(config: Config) -> str | None:

@@ -12,9 +12,9 @@ from distrib.doctor.findings import Finding, note, ok, problem
 from distrib.errors import ConfigError, DistribError, RegisterError, SetupError
 from distrib.registry.messages.names import RESERVED
 from distrib.registry.sql import queries, schema
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import link_class
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import link_class
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wakeups
 from distrib.registry.store import Listener, Message

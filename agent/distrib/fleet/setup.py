@@ -10,7 +10,7 @@ from pathlib import Path
 from distrib.config import LOCAL_FILE, Config, bare_url
 from distrib.errors import ConfigError, UsageError
 from distrib.fleet.model.signing import Signer, generate_keys
-from distrib.registry.sql.address import Address
+from distrib.registry.sql.connections.address import Address
 
 _SQLITE = "sqlite:///distrib.db"
 _CONFIG = """\

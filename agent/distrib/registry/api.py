@@ -60,8 +60,8 @@ class Registry(BaseClient):
         scheme = scheme_of(url)
         config = self._config if url == self._url else None
         if not scheme or scheme.startswith(tuple(SQL_SCHEMES)):
-            from distrib.registry.sql.address import Address
             from distrib.registry.sql.backend import SqlBackend
+            from distrib.registry.sql.connections.address import Address
 
             if config:
                 Address.from_config(config)  # its error names where the URL was set

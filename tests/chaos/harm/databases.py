@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from chaos.shop.prices import file_in_place
-from distrib.registry.sql.drivers.wal import remove_foreign_wal
+from distrib.registry.sql.connections.drivers.wal import remove_foreign_wal
 from support.clocks import WallClock, server_clock
 
 

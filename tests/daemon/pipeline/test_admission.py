@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from distrib.common.logs import make_logger
 from distrib.config import Config
 from distrib.daemon.node.config import NodeConfig
 from distrib.daemon.node.identity import ThisNode
@@ -19,7 +20,6 @@ from distrib.fleet.model.results import Result
 from distrib.fleet.model.selector import Selector
 from distrib.fleet.model.signing import Signer
 from distrib.handlers import Host
-from distrib.logs import make_logger
 from distrib.registry.store import FOREVER, Message
 from support.cluster import Cluster, appends
 from support.properties import quick

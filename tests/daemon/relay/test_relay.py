@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 
 import pytest
 
+from distrib.common.logs import make_logger
 from distrib.config import Config
 from distrib.daemon.node.modx_site import read_site
 from distrib.daemon.relay.site_inbox import SiteInbox
-from distrib.logs import make_logger
 from support.cluster import appends
 from support.configs import EXAMPLES, write_toml
 from support.modx import create_tables

@@ -11,9 +11,9 @@ from distrib import Fleet, Registry
 from distrib.config import Config
 from distrib.errors import RegisterError
 from distrib.registry.sql import queries
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import Step
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import Step
 from distrib.registry.sql.migrate import migrate
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wakeups

@@ -5,9 +5,9 @@ from contextlib import closing
 
 from psycopg.sql import Literal
 
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import Statement, Step
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import Statement, Step
 from distrib.registry.sql.migrate import migrate
 from distrib.registry.sql.store import Fence, SqlStore
 from distrib.registry.sql.wakeups import Wakeups

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.link import link_class
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.link import link_class
 from support.cluster import Cluster, appends
 from support.servers import MariaDB, Postgres
 from support.servers.poolers import PgBouncer

@@ -10,8 +10,8 @@ import pytest
 from distrib import Registry
 from distrib.config import Config
 from distrib.errors import RegisterError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.link import link_class
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.link import link_class
 from distrib.registry.sql.migrate import migrate, migration_sql
 from support.servers import database_of
 from support.servers.poolers import PgBouncer

@@ -11,8 +11,8 @@ from distrib.config import Config
 from distrib.doctor.register import check_wakeup
 from distrib.errors import ConfigError
 from distrib.fleet.store import topics
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
 from distrib.registry.sql.migrate import migrate
 from distrib.registry.sql.wakeups import Wakeups
 from support.cluster import Cluster, appends

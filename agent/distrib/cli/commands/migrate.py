@@ -18,7 +18,7 @@ def command(sql: bool, since: int | None, as_json: bool) -> None:
     if since is not None and not sql:
         raise UsageError("--since needs --sql: without it, migrate finds the schema by itself")
     config = load_config()
-    from distrib.registry.sql.address import Address
+    from distrib.registry.sql.connections.address import Address
     from distrib.registry.sql.migrate import migrate, migration_sql
     from distrib.registry.sql.schema import VERSION
 

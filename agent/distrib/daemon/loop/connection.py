@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from distrib.common.backoff import backoff
+from distrib.common.logs import Logger
 from distrib.config import USUAL_POLL, InstanceSettings
 from distrib.daemon.loop.polling import poll_interval
 from distrib.errors import RegisterError
 from distrib.fleet.store import FleetStore
-from distrib.logs import Logger
 from distrib.registry.store import Listener
 
 _LONGEST_BACKOFF = 8

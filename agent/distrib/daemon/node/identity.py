@@ -1,10 +1,10 @@
 """Who this node is, for all parts of the agent."""
 
+from distrib.common.logs import Logger
 from distrib.config import InstanceSettings
 from distrib.daemon.node.config import NodeConfig
 from distrib.daemon.node.problems import Problems
 from distrib.fleet.model.instances import MISSED_HEARTBEATS, new_incarnation
-from distrib.logs import Logger
 
 
 class ThisNode:

@@ -1,7 +1,7 @@
 """This node's lasting problems. They go into its registration, where `nodes` finds them."""
 
+from distrib.common.logs import Logger
 from distrib.common.text import printable
-from distrib.logs import Logger
 
 _MOST_SHOWN = 20
 

@@ -5,13 +5,13 @@ import time
 from contextlib import closing
 
 from distrib.common.backoff import backoff
+from distrib.common.logs import Logger
 from distrib.config import Config
 from distrib.daemon.loop.part import Part
 from distrib.daemon.node.identity import ThisNode
 from distrib.daemon.node.modx_site import ModxSite
 from distrib.daemon.relay.site_inbox import SiteInbox, TakenSend
 from distrib.fleet.client import Fleet
-from distrib.logs import Logger
 
 _SUBJECT = "modx"
 _LONGEST_BACKOFF = 8

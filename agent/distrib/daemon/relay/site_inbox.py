@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Struct
 
 from distrib.common.durations import micros
+from distrib.common.logs import Logger
 from distrib.daemon.node.modx_site import INSTANCES, ModxSite
 from distrib.handlers.defaults import built_in
-from distrib.logs import Logger
 from distrib.registry.messages.keys import first_key_at, key_at
 from distrib.registry.store import Draft, Message, Store
 

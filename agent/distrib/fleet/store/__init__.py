@@ -14,7 +14,7 @@ from distrib.fleet.store.purges import PurgeStore
 from distrib.fleet.store.results import ResultStore
 from distrib.fleet.store.retained import RetainedStore
 from distrib.fleet.store.rollouts import RolloutStore
-from distrib.registry.sql.address import Address
+from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.store import Listener
 

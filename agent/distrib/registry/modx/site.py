@@ -9,12 +9,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from distrib.errors import ConfigError, SetupError, UsageError
 from distrib.registry.modx.payloads import SECOND
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import Link
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import Link
 
 if TYPE_CHECKING:
-    from distrib.registry.sql.drivers.mysql import MysqlLink
+    from distrib.registry.sql.connections.drivers.mysql import MysqlLink
 
 T = TypeVar("T")
 #: Runs a statement with values, and returns its rows.

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from distrib.errors import SetupError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
 from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wakeups
 from distrib.registry.store import Backend

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 from distrib.common import limits
 from distrib.config import Config
 from distrib.registry.sql import queries
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import Link, Params, Query, Reply, Step
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import Link, Params, Query, Reply, Step
 from distrib.registry.sql.purges import PurgeTable
 from distrib.registry.sql.wakeups import Wake, Wakeups
 from distrib.registry.store import FOREVER, Draft, Listener, Message, Store

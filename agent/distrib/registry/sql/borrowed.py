@@ -10,8 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from distrib.errors import UsageError
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import Link
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import Link
 
 #: One value that tells databases apart, and that any login may read.
 _IDENTITY = {

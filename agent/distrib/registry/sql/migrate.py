@@ -12,9 +12,9 @@ from alembic.script import ScriptDirectory
 from distrib.errors import SetupError
 from distrib.registry.forks import fork_safe_lock
 from distrib.registry.sql import schema
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.failures import failure
-from distrib.registry.sql.link import link_class
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.failures import failure
+from distrib.registry.sql.connections.link import link_class
 
 _TIMEOUT = 600
 # Alembic keeps the running migration in globals, so two threads would swap their connections.
@@ -26,7 +26,7 @@ def migrate(url: str, folder: Path | None = None) -> bool:
     address = Address(url, folder)
     link = link_class(address)
     if address.file:
-        from distrib.registry.sql.drivers.sqlite import create_file
+        from distrib.registry.sql.connections.drivers.sqlite import create_file
 
         create_file(address, _TIMEOUT)
     link.connect(address, 10).close()  # an unreachable server should not take the long timeout

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from distrib.common import limits
 from distrib.registry.sql import queries
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import Link, Step
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import Link, Step
 from distrib.registry.sql.schema import PURGES_SINCE, purges
 
 _row = purges.c

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from distrib.registry.messages.keys import LAST_TIME
-from distrib.registry.sql.link import Link
+from distrib.registry.sql.connections.link import Link
 from distrib.registry.sql.schema import messages, version_table
 
 Condition = sa.ColumnElement[bool]

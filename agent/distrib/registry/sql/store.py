@@ -11,8 +11,8 @@ from distrib.common import limits
 from distrib.registry.messages.keys import LAST_TIME
 from distrib.registry.sql import queries
 from distrib.registry.sql.base import LAST, BaseSqlStore, below, in_list, new_version
-from distrib.registry.sql.failures import DuplicateKeyError
-from distrib.registry.sql.link import Link, Params, Reply, Step
+from distrib.registry.sql.connections.failures import DuplicateKeyError
+from distrib.registry.sql.connections.link import Link, Params, Reply, Step
 from distrib.registry.sql.wakeups import Wake
 from distrib.registry.store import FOREVER, Draft, Message
 

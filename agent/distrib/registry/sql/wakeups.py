@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from distrib.config import SQL_SCHEMES, bare_url, scheme_of
 from distrib.errors import ConfigError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.database import Database
-from distrib.registry.sql.link import Link, Step
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.database import Database
+from distrib.registry.sql.connections.link import Link, Step
 from distrib.registry.store import Listener
 from distrib.registry.wakeups.fifos import FifoListener, wake_fifos
 
 if TYPE_CHECKING:
-    from distrib.registry.sql.drivers.postgres import PostgresLink
+    from distrib.registry.sql.connections.drivers.postgres import PostgresLink
     from distrib.registry.wakeups.broker import Broker
 
 #: Small enough for one atomic write to a pipe, and for a NOTIFY.

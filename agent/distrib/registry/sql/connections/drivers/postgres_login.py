@@ -10,10 +10,10 @@ import psycopg
 from psycopg.conninfo import conninfo_attempts, timeout_from_conninfo
 
 from distrib.errors import ConfigError, RegisterError, SetupError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.drivers.dialing import dial
-from distrib.registry.sql.failures import failure
-from distrib.registry.sql.link import Params
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.drivers.dialing import dial
+from distrib.registry.sql.connections.failures import failure
+from distrib.registry.sql.connections.link import Params
 from distrib.registry.store import local_path
 from distrib.registry.tls import MODES, TlsMode, check_readable, plain
 

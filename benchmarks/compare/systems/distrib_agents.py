@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 from functools import partial
 
-from benchmarks.systems import PROGRAMS, TIMEOUT, RunningFleet, output_of
+from benchmarks.compare.systems import PROGRAMS, TIMEOUT, RunningFleet, output_of
 from support.cluster import Cluster
 
 _HANDLERS = {

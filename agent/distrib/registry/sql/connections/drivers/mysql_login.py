@@ -8,9 +8,14 @@ import pymysql
 from pymysql.constants import ER
 
 from distrib.errors import ConfigError, RegisterError, SetupError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.drivers.dialing import dial
-from distrib.registry.sql.failures import DeadlockError, DuplicateKeyError, failure, missing_schema
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.drivers.dialing import dial
+from distrib.registry.sql.connections.failures import (
+    DeadlockError,
+    DuplicateKeyError,
+    failure,
+    missing_schema,
+)
 from distrib.registry.tls import Tls, TlsMode, plain
 
 _KINDS: dict[int, type[RegisterError]] = {

@@ -71,7 +71,7 @@ class Address:
 
     def _read_options(self, query: list[tuple[str, str]]) -> None:
         # Imported here because a SQLite URL needs neither.
-        from distrib.registry.sql.frameworks import FOREIGN_OPTIONS
+        from distrib.registry.sql.connections.frameworks import FOREIGN_OPTIONS
         from distrib.registry.tls import plain, take_tls
 
         if self.url.drivername.lower().endswith(("+ssl", "+tls")):

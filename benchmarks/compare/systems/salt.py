@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import ROOT
-from benchmarks.systems import (
+from benchmarks.compare.systems import (
     PEERS,
     TIMEOUT,
     RunningFleet,

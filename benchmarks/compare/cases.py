@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import footprint
-from benchmarks.systems import output_of
+from benchmarks.compare import footprint
+from benchmarks.compare.systems import output_of
 from support.configs import fill_cache
 from support.waiting import wait_for
 

@@ -5,7 +5,7 @@ import json
 from html import escape
 from pathlib import Path
 
-from benchmarks.table import figure, label
+from benchmarks.compare.table import figure, label
 
 _WIDTH, _LABELS, _LONGEST_BAR, _LINE = 760, 290, 380, 20
 # Mid tones, which can be read on white and on black.
@@ -43,7 +43,7 @@ def draw(heading, groups):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare.chart", description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--nodes", type=int, help="default: the largest fleet")
     parser.add_argument(

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from benchmarks.systems.distrib_agents import agents
+from benchmarks.compare.systems.distrib_agents import agents
 from support.servers import Postgres
 
 

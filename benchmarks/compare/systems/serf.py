@@ -5,7 +5,13 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from benchmarks.systems import RunningFleet, make_caches, output_of, start_daemon, wait_until_up
+from benchmarks.compare.systems import (
+    RunningFleet,
+    make_caches,
+    output_of,
+    start_daemon,
+    wait_until_up,
+)
 from support.servers import find_program
 from support.servers.ports import HOST, Port
 

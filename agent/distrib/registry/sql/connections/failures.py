@@ -1,7 +1,7 @@
 """The errors that the drivers raise."""
 
 from distrib.errors import RegisterError, SetupError
-from distrib.registry.sql.address import Address
+from distrib.registry.sql.connections.address import Address
 
 
 class DeadlockError(RegisterError):

@@ -1,6 +1,6 @@
 """distrib on its embedded register."""
 
-from benchmarks.systems.distrib_agents import agents
+from benchmarks.compare.systems.distrib_agents import agents
 
 
 def running(folder, nodes):

@@ -8,7 +8,7 @@ from uuid import uuid4
 from celery import Celery
 from kombu import Consumer
 
-from benchmarks.systems import (
+from benchmarks.compare.systems import (
     PEERS,
     PROGRAMS,
     TIMEOUT,
@@ -18,7 +18,7 @@ from benchmarks.systems import (
     start_daemon,
     wait_until_up,
 )
-from benchmarks.systems.redis_server import Redis
+from benchmarks.compare.systems.redis_server import Redis
 from support.servers.ports import HOST
 
 _LEAN = ["--pool=solo", "--without-gossip", "--without-mingle", "--without-heartbeat"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from distrib.errors import RegisterError, SetupError
-from distrib.registry.sql.address import Address
+from distrib.registry.sql.connections.address import Address
 
 T = TypeVar("T")
 Target = TypeVar("Target", bound=Hashable)

@@ -14,7 +14,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from distrib.errors import ConfigError
 from distrib.registry.sql import schema
-from distrib.registry.sql.address import Address
+from distrib.registry.sql.connections.address import Address
 from distrib.registry.store import Draft
 
 Params = dict[str, Any]

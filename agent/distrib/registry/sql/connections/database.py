@@ -12,10 +12,15 @@ from typing import Any, TypeVar
 from distrib.common.backoff import backoff
 from distrib.errors import SetupError
 from distrib.registry.sql import queries, schema
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.failures import DeadlockError, DuplicateKeyError, failure, missing_schema
-from distrib.registry.sql.link import Link, link_class
-from distrib.registry.sql.turns import Turns
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.failures import (
+    DeadlockError,
+    DuplicateKeyError,
+    failure,
+    missing_schema,
+)
+from distrib.registry.sql.connections.link import Link, link_class
+from distrib.registry.sql.connections.turns import Turns
 
 T = TypeVar("T")
 

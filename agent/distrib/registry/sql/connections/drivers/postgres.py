@@ -15,10 +15,15 @@ from psycopg.pq.abc import PGconn, PGresult
 from sqlalchemy.dialects import postgresql
 
 from distrib.errors import RegisterError, SetupError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.drivers.postgres_login import log_in
-from distrib.registry.sql.failures import DeadlockError, DuplicateKeyError, failure, missing_schema
-from distrib.registry.sql.link import (
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.drivers.postgres_login import log_in
+from distrib.registry.sql.connections.failures import (
+    DeadlockError,
+    DuplicateKeyError,
+    failure,
+    missing_schema,
+)
+from distrib.registry.sql.connections.link import (
     ABANDONED_AFTER,
     STORED,
     Link,

@@ -13,10 +13,10 @@ from sqlalchemy.dialects import sqlite
 
 from distrib.common.backoff import backoff
 from distrib.errors import RegisterError, SetupError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.drivers.wal import Wal, inode, remove_foreign_wal
-from distrib.registry.sql.failures import DuplicateKeyError, failure, missing_schema
-from distrib.registry.sql.link import Link, Reply, Step, on_conflict_replace
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.drivers.wal import Wal, inode, remove_foreign_wal
+from distrib.registry.sql.connections.failures import DuplicateKeyError, failure, missing_schema
+from distrib.registry.sql.connections.link import Link, Reply, Step, on_conflict_replace
 from distrib.registry.sql.schema import messages
 
 _SETUP_FAULTS = {sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY}

@@ -9,10 +9,10 @@ from sqlalchemy import BigInteger, Insert, literal_column
 from sqlalchemy.dialects import mysql
 
 from distrib.errors import RegisterError, SetupError
-from distrib.registry.sql.address import Address
-from distrib.registry.sql.drivers.mysql_login import explain, log_in
-from distrib.registry.sql.failures import DeadlockError, failure
-from distrib.registry.sql.link import ABANDONED_AFTER, STORED, Link, Reply, Step
+from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.connections.drivers.mysql_login import explain, log_in
+from distrib.registry.sql.connections.failures import DeadlockError, failure
+from distrib.registry.sql.connections.link import ABANDONED_AFTER, STORED, Link, Reply, Step
 from distrib.registry.sql.schema import messages
 
 _MIB = 2**20

@@ -1,0 +1,1 @@
+"""Reaching a database: its URL, one connection to it, and the pool."""

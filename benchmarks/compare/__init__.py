@@ -1,0 +1,1 @@
+"""The same jobs on distrib and on its peers."""
