@@ -1,5 +1,6 @@
 """The agent's loop. Its thread owns the connection, the journal and all state."""
 
+import math
 import os
 import time
 from functools import partial
@@ -31,6 +32,8 @@ from distrib.handlers import Host
 #: How long a connection that is not kept stays open for a running command's result.
 _LINGER = 0.05
 _DRAIN_TURN = 0.1
+#: While commands run, the parts that are not urgent wait this long for their turn.
+_UPKEEP_DELAY = 0.025
 
 
 class Agent:
@@ -54,6 +57,10 @@ class Agent:
         self._pipeline = Pipeline(store, me, journal, heartbeat, self.events)
         self._timers = Timers(self.events)
         self._parts = make_parts(self._pipeline, self._timers)
+        self._urgent = [it for it in self._parts if it.is_urgent]
+        self._others = [it for it in self._parts if not it.is_urgent]
+        #: When the other parts must run, if they were left out of a turn.
+        self._upkeep_at = math.inf
         self._after_turn = overriding(self._parts, "after_turn")
         self._on_hint = overriding(self._parts, "on_hint")
         self._status = StatusBoard(me, self._registrar, self._parts, systemd)
@@ -72,7 +79,6 @@ class Agent:
                 if self.stopping.begun and self._has_drained():
                     break
                 self._wait()
-                self._timers.follow_clock()
             self._leave()
         finally:
             self._close()
@@ -121,19 +127,32 @@ class Agent:
                 self._work()
                 self._connection.succeeded()
             except Exception as error:
+                self._upkeep_at = math.inf
                 self._on_failure(error)
+        if self._upkeep_at < math.inf:
+            return
         for part in self._after_turn:
             part.after_turn()
+        self._timers.follow_clock()
         self._publish()
         self._systemd.feed_watchdog()
         self._arm_poll()
 
     def _work(self) -> None:
-        if self._registrar.is_due:
+        lanes, outbox = self._pipeline.lanes, self._pipeline.outbox
+        before = lanes.started + outbox.answered
+        if has_beaten := self._registrar.is_due:
             self._beat()
         self._take_hints()
-        for part in self._parts:
+        for part in self._urgent:
             part.run()
+        now, is_busy = time.monotonic(), lanes.started + outbox.answered > before
+        if is_busy and now < self._upkeep_at and not (has_beaten or self.stopping.begun):
+            self._upkeep_at = min(self._upkeep_at, now + _UPKEEP_DELAY)
+        else:
+            self._upkeep_at = math.inf
+            for part in self._others:
+                part.run()
         self._take_hints()  # wake-ups that came during a query have left the socket already
 
     def _beat(self) -> None:
@@ -188,7 +207,8 @@ class Agent:
 
     def _wait(self) -> None:
         connection, until = self._connection, self._next_turn()
-        linger = _LINGER if self._pipeline.lanes.executions else 0
+        # The other parts may need the connection, and a new login would cost more than they do.
+        linger = _LINGER if self._pipeline.lanes.executions or self._upkeep_at < math.inf else 0
         if not connection.is_kept and until - time.monotonic() > linger:
             if self.events.wait(linger, connection.fileno()):
                 return
@@ -196,6 +216,8 @@ class Agent:
         self.events.wait(until - time.monotonic(), connection.fileno())
 
     def _next_turn(self) -> float:
+        if self._upkeep_at < math.inf and not self._registrar.is_due:
+            return min(self._upkeep_at, *[it.due_at for it in self._urgent])
         draining = self.stopping.begun
         longest = _DRAIN_TURN if draining else self._me.settings.heartbeat
         latest = time.monotonic() + min(longest, self._systemd.patience)

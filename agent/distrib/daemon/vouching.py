@@ -40,6 +40,7 @@ class MemoryLease(Part):
         self._has_failed = False
         inbox.on_accept.append(self._note)
         inbox.on_answer.append(self._conclude)
+        pipeline.lanes.on_start.append(self._note_start)
 
     def on_config(self) -> None:
         handler = next((it for it in self._me.config.handlers.values() if it.takes_purges), None)
@@ -90,11 +91,9 @@ class MemoryLease(Part):
             self._each(Writer.purge)
             self._has_failed |= answered.result.status in ("failed", "timeout")
 
-    def after_turn(self) -> None:
-        if self._pending:
-            for execution in self._pipeline.lanes.executions.values():
-                if execution.runnables[0].handler.takes_purges:
-                    self._execution = execution
+    def _note_start(self, execution: Execution) -> None:
+        if execution.runnables[0].handler.takes_purges:
+            self._execution = execution
 
     def _reached(self) -> set[Delivery]:
         execution = self._execution

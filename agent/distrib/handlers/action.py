@@ -23,6 +23,14 @@ class Action(Struct):
     # True if a purge passes over it, unless its config says `on_purge = "run"`.
     skips_purges: ClassVar[bool] = False
 
+    # True if `run` is so quick that the agent's main thread may do it.
+    is_instant: ClassVar[bool] = False
+
+    @property
+    def works_after_result(self) -> bool:
+        """If so, an `on_join` handler runs again after a crash, which may have cut that short."""
+        return False
+
     def run(self, job: Job) -> Outcome:
         """Does the work. An exception makes the result `failed`."""
         raise NotImplementedError(f"{type(self).__name__} has no run method")

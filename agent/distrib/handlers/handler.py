@@ -37,7 +37,7 @@ class HandlerOptions(Struct):
 
 
 class Ping(Action):
-    stops_itself = True
+    stops_itself = is_instant = True
 
     def run(self, job: Job) -> Outcome:
         return PONG
@@ -97,6 +97,7 @@ class Handler:
         self.attempts = options.attempts
         self.takes_purges = built_in(name).takes_purges
         self.reruns = built_in(name).reruns and self.repeatable and self.lane is not None
+        self.is_instant = all(it.is_instant for it in self.actions())
         self._validate(table)
 
     def _validate(self, table: Table) -> None:
@@ -122,6 +123,8 @@ class Handler:
 
     def bind(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """The typed arguments with their defaults, or UsageError."""
+        if not (args or self._declared):
+            return {}
         takes_any = self._action.action.judges_arguments
         passed_on = args.keys() - self._declared.keys() if takes_any else set()
         bound = arguments.bind(self._declared, {k: args[k] for k in args if k not in passed_on})

@@ -21,6 +21,8 @@ class Outcome(Struct, frozen=True):
 
     def storable(self) -> Self:
         """A copy within the size limits, and without NUL or lone surrogates."""
+        if self.output == "" and self.error is None:
+            return self
         output, error = _encode(self.output), self.error and _encode(self.error).decode()
         too_long = len(output) > OUTPUT_BYTES
         if too_long:
@@ -57,8 +59,10 @@ class Output:
 
     def take_from(self, outcome: Outcome) -> Outcome:
         """Writes the outcome's output, and returns the outcome without it."""
-        self.write(outcome.output)
         self._truncated |= outcome.truncated
+        if not outcome.output:
+            return outcome
+        self.write(outcome.output)
         return replace(outcome, output="")
 
     def onto(self, outcome: Outcome) -> Outcome:

@@ -26,6 +26,9 @@ class Surroundings(Struct):
     on_purge: Literal["run", "skip"] | None = None
 
 
+_INHERITED = Surroundings()
+
+
 class BoundAction:
     def __init__(
         self, table: Table, options: tuple[str, ...] = (), action: Action | None = None
@@ -64,6 +67,8 @@ class BoundAction:
 
     def _within(self, outer: Context) -> Context:
         """The outer context, overridden by this action's own keys."""
+        if self._own == _INHERITED:
+            return outer
         account = outer.account if self._own.user is None else self._account
         return Context(
             outer.host, account, self._own.cwd or outer.cwd, {**outer.env, **self._own.env}

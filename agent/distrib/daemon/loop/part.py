@@ -11,6 +11,9 @@ class Part:
 
     #: Set once the agent is stopping. A part then finishes what it has, and starts nothing new.
     draining = False
+    #: Whether a command's answer waits for this part. While commands run, the others get a turn
+    #: only now and then, so a stream of commands does not pay for them each time.
+    is_urgent = False
 
     @property
     def due_at(self) -> float:
@@ -18,10 +21,10 @@ class Part:
         return math.inf
 
     def run(self) -> None:
-        """Called in every turn, whether or not this part is due, unless the register is away."""
+        """Called after anything has happened, due or not, unless the register is away."""
 
     def after_turn(self) -> None:
-        """Called at the end of every turn, even while the register is away."""
+        """Called after all parts have run, even while the register is away."""
 
     def on_heartbeat(self) -> None:
         """The registration has just been renewed."""

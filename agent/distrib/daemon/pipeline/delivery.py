@@ -28,6 +28,12 @@ class Delivery(Struct, eq=False):
     envelope: Envelope | None = None
     #: Why it is no command, if it is none.
     flaw: str | None = None
+    #: Its result, once the inbox has one.
+    answer: Result | None = None
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        self.id = self.message.key
 
     def open(self, store: FleetStore) -> "Delivery":
         try:
@@ -35,10 +41,6 @@ class Delivery(Struct, eq=False):
         except UsageError as error:
             self.flaw = str(error)
         return self
-
-    @property
-    def id(self) -> str:
-        return self.message.key
 
     @property
     def journal_name(self) -> str:
@@ -97,6 +99,7 @@ Verdict = Runnable | Answered | Discard
 class Source(Part, ABC):
     """Reads messages, has them admitted, and owns their rows until they are answered."""
 
+    is_urgent = True
     kind: Kind
     #: Whether a repeatable command is never delivered long after later ones have run.
     keeps_order = True

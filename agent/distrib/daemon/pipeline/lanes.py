@@ -1,8 +1,9 @@
 """Runs admitted commands on threads: in each lane one at a time, in the order added."""
 
+import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
 
@@ -41,6 +42,8 @@ class Execution(Struct):
 
 
 class Lanes(Part):
+    is_urgent = True
+
     def __init__(self, store: FleetStore, journal: Journal, events: EventQueue) -> None:
         self._store = store
         self._journal = journal
@@ -48,11 +51,16 @@ class Lanes(Part):
         self._waiting: dict[str, OrderedDict[Delivery, Runnable]] = {}
         self.executions: dict[str, Execution] = {}
         self._threads = Threads()
+        self.started = 0
+        #: Told of each run as it starts.
+        self.on_start: list[Callable[[Execution], None]] = []
 
     @property
     def due_at(self) -> float:
-        can_start = any(it and lane not in self.executions for lane, it in self._waiting.items())
-        return 0 if can_start else super().due_at
+        for lane, queue in self._waiting.items():
+            if queue and lane not in self.executions:
+                return 0
+        return math.inf
 
     def running(self) -> Iterator[Delivery]:
         return (it.delivery for execution in self.executions.values() for it in execution.runnables)
@@ -83,16 +91,18 @@ class Lanes(Part):
             group = list(same)
         # Every use of the register comes first: if one fails, they are all still waiting.
         now = self._store.now()
-        if any(
-            now >= it.delivery.deadline for it in group
-        ):  # the clock may just have been set back
+        deadlines = [it.delivery.deadline for it in group]
+        if now >= min(deadlines):  # the clock may just have been set back
             now = self._store.fresh_now()
-        ours = [now < it.delivery.deadline and it.delivery.source.claim(it, now) for it in group]
+        ours = [
+            now < deadline and it.delivery.source.claim(it, now)
+            for it, deadline in zip(group, deadlines, strict=True)
+        ]
         starting = []
-        for runnable, is_ours in zip(group, ours, strict=True):
+        for runnable, deadline, is_ours in zip(group, deadlines, ours, strict=True):
             delivery = runnable.delivery
             del queue[delivery]
-            if now >= delivery.deadline:
+            if now >= deadline:
                 _finish(runnable, delivery.result("expired", EXPIRED))
             elif not is_ours:
                 delivery.source.forget(delivery, is_settled=False)
@@ -100,14 +110,20 @@ class Lanes(Part):
                 _finish(runnable, refusal)
             else:
                 starting.append(runnable)
-        if lane == handler.name == PING:  # it does nothing, so a thread would be all of its cost
+        if lane == handler.name == PING:
             for runnable in starting:
                 _finish(runnable, _result(runnable, PONG, now, 0))
         elif starting:
-            scope = merge(it.scope for it in starting)
+            scope = merge(it.scope for it in starting) if len(group) > 1 else first.scope
             invocation = handler.invoke(first.args, starting[-1].delivery.id, scope)
             execution = self.executions[lane] = Execution(starting, invocation, now)
-            self._threads.start(partial(self._execute, lane, execution))
+            self.started += 1
+            for tell in self.on_start:
+                tell(execution)
+            if handler.is_instant:  # a thread would be most of its cost
+                self._on_end(lane, *_timed(invocation))
+            else:
+                self._threads.start(partial(self._execute, lane, invocation))
 
     def _record_start(self, runnable: Runnable) -> Result | None:
         """Returns a result if it must not start."""
@@ -123,11 +139,8 @@ class Lanes(Part):
             self._journal.record(entry)
         return None
 
-    def _execute(self, lane: str, execution: Execution) -> None:
-        began = time.monotonic()
-        outcome = execution.invocation.run()
-        duration = round(time.monotonic() - began, 6)
-        self._events.post(partial(self._on_end, lane, outcome, duration))
+    def _execute(self, lane: str, invocation: Invocation) -> None:
+        self._events.post(partial(self._on_end, lane, *_timed(invocation)))
 
     def _on_end(self, lane: str, outcome: Outcome, duration: float) -> None:
         execution = self.executions.pop(lane)
@@ -149,6 +162,11 @@ class Lanes(Part):
             if not execution.abandoned:
                 execution.abandoned = True
                 execution.invocation.cancel(grace=2)
+
+
+def _timed(invocation: Invocation) -> tuple[Outcome, float]:
+    began = time.monotonic()
+    return invocation.run(), round(time.monotonic() - began, 6)
 
 
 def _result(runnable: Runnable, outcome: Outcome, started: int, duration: float) -> Result:

@@ -1,5 +1,7 @@
 """Results on their way to the register. They wait here, and in the journal, while it is away."""
 
+import math
+
 from distrib.common.durations import micros
 from distrib.daemon.loop.part import Part
 from distrib.daemon.node.heartbeat import Heartbeat
@@ -13,6 +15,8 @@ _BATCH = 100
 
 
 class Outbox(Part):
+    is_urgent = True
+
     def __init__(
         self, store: FleetStore, me: ThisNode, journal: Journal, heartbeat: Heartbeat
     ) -> None:
@@ -31,7 +35,7 @@ class Outbox(Part):
 
     @property
     def due_at(self) -> float:
-        return 0 if self.has_unstored else super().due_at
+        return 0 if self._answers or self._discards else math.inf
 
     def add(self, answered: Answered) -> None:
         delivery, result, runnable = answered.delivery, answered.result, answered.runnable

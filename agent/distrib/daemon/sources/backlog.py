@@ -1,6 +1,6 @@
 """The inbox's unanswered messages by lane, so that a long backlog holds up only its own lane."""
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from itertools import chain, islice
 
 from distrib.daemon.pipeline.delivery import Delivery
@@ -34,11 +34,12 @@ class Backlog:
     def __init__(self) -> None:
         #: The lane None is for messages that name no handler.
         self.lanes: dict[str | None, LaneBacklog] = defaultdict(LaneBacklog)
+        self._held: dict[str, tuple[Delivery, LaneBacklog]] = {}
         #: How many messages name each handler.
-        self.names: Counter[str] = Counter()
+        self.names: dict[str, int] = defaultdict(int)
 
     def hold(self, delivery: Delivery, lane: LaneBacklog) -> None:
-        lane.held[delivery.id] = delivery
+        lane.held[delivery.id], self._held[delivery.id] = delivery, (delivery, lane)
         lane.bulk += delivery.bulk
         self.names[delivery.name] += 1
 
@@ -48,7 +49,7 @@ class Backlog:
         self.names[delivery.name] += 1
 
     def find(self, key: str) -> Delivery | None:
-        return next((it.held[key] for it in self.lanes.values() if key in it.held), None)
+        return self._held[key][0] if key in self._held else None
 
     def has(self, key: str) -> bool:
         return any(key in it.held or key in it.postponed for it in self.lanes.values())
@@ -61,11 +62,14 @@ class Backlog:
         ]
 
     def release(self, delivery: Delivery) -> LaneBacklog:
-        lane = next(it for it in self.lanes.values() if delivery.id in it.held)
+        _, lane = self._held.pop(delivery.id)
         del lane.held[delivery.id]
         lane.bulk -= delivery.bulk
         self._uncount(delivery.name)
         return lane
+
+    def wanting_more(self) -> list[LaneBacklog]:
+        return [it for it in self.lanes.values() if it.postponed and it.wants_more]
 
     def drop_postponed(self, key: str) -> None:
         for lane in self.lanes.values():

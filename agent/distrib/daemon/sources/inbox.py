@@ -84,7 +84,7 @@ class InboxSource(Source):
         if hint == commands.BURST_HINT:
             self._burst_ends = time.monotonic() + commands.BURST_WINDOW
             self._read_at = min(self._read_at, max(self._burst_ends, self._rested_at))
-        elif ping := self._ping_in(hint):
+        elif hint[:1] == b"{" and (ping := self._ping_in(hint)):
             if not self.backlog.find(ping.delivery.id):
                 self.accept(ping)
         elif hint != commands.TASK_HINT:
@@ -106,7 +106,7 @@ class InboxSource(Source):
         """A ping rides in its wake-up. Its result is stored only if the inbox really holds it."""
         me, ping = self._me, self._me.config.handlers[PING]
         is_plain = ping.repeatable and not ping.signed and ping.lane == PING
-        if not (hint[:1] == b"{" and is_plain) or self.backlog.lanes[PING].postponed:
+        if not is_plain or self.backlog.lanes[PING].postponed:
             return None
         try:
             envelope = commands.unseal(hint)
@@ -124,19 +124,22 @@ class InboxSource(Source):
         changed, gone = self._listing.changes(self._me.id)
         listed = time.monotonic()
         # Under a stream of commands, reading must leave time to run them.
-        self._rested_at = listed + min(self.backlog.names.total() * 0.0001, 2 * (listed - began), 1)
+        self._rested_at = listed + min(
+            sum(self.backlog.names.values()) * 0.0001, 2 * (listed - began), 1
+        )
         for key in gone:
             self._drop(key)
         for message in changed:
             self._update(message)
+            if message.kill:
+                lanes = self._pipeline.lanes
+                lanes.kill({it for it in lanes.running() if it.message.kill})
         self._listed_at, self.is_complete = began, False
-        if any(it.kill for it in changed):
-            lanes = self._pipeline.lanes
-            lanes.kill({it for it in lanes.running() if it.message.kill})
-        for key in [key for key, (at, _) in self._delayed.items() if at <= self._store.now()]:
-            self._unopened[key] = self._delayed.pop(key)[1]
+        if self._delayed:
+            for key in [key for key, (at, _) in self._delayed.items() if at <= self._store.now()]:
+                self._unopened[key] = self._delayed.pop(key)[1]
         self._open_new(until=listed + _TURN)
-        for lane in [it for it in self.backlog.lanes.values() if it.wants_more]:
+        for lane in self.backlog.wanting_more():
             self._refill(lane)
         self.is_complete = not self._unopened
         if self.is_complete and self._found_at_join is None:
@@ -147,7 +150,7 @@ class InboxSource(Source):
         )
 
     def _next_read(self) -> float:
-        if self._unopened or any(it.wants_more for it in self.backlog.lanes.values()):
+        if self._unopened or self.backlog.wanting_more():
             return 0
         if not self._delayed:
             return math.inf
@@ -179,8 +182,9 @@ class InboxSource(Source):
         return True
 
     def _open_new(self, until: float) -> None:
-        keys = iter(sorted(self._unopened))
-        while some := [self._unopened[key] for key in islice(keys, _BODIES_AT_ONCE)]:
+        messages = [self._unopened[key] for key in sorted(self._unopened)]
+        for start in range(0, len(messages), _BODIES_AT_ONCE):
+            some = messages[start : start + _BODIES_AT_ONCE]
             self._fetch_bodies(some)
             for message in some:
                 if time.monotonic() > until:
@@ -275,6 +279,7 @@ class InboxSource(Source):
         if runnable and runnable.handler.repeatable and was_cut_short:
             self.forget(delivery, is_settled=False)  # the next agent runs it again
             return
+        delivery.answer = result
         for tell in self.on_answer:
             tell(answered)
         self._pipeline.outbox.add(answered)

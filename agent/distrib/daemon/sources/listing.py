@@ -55,7 +55,7 @@ class InboxListing:
         )
 
     def _compare(self, everything: list[Message]) -> tuple[list[Message], list[str]]:
-        gone = list(self._known.keys() - {it.key for it in everything})
+        gone = list(self._known.keys() - {it.key for it in everything}) if self._known else []
         for key in gone:
             self.discard(key)
         return self._merge(everything), gone

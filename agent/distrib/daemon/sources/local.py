@@ -10,7 +10,7 @@ from msgspec import Struct
 from distrib.common.backoff import backoff
 from distrib.common.durations import micros
 from distrib.daemon.loop.part import Part
-from distrib.daemon.pipeline.delivery import Answered, Delivery, Runnable
+from distrib.daemon.pipeline.delivery import Delivery, Runnable
 from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.daemon.sources.inbox import InboxSource
 from distrib.errors import UsageError
@@ -29,7 +29,10 @@ _LONGEST_PAUSE = 60
 class LocalRun(Struct):
     runnable: Runnable
     args: dict[str, Any]
-    result: Result | None = None
+
+    @property
+    def result(self) -> Result | None:
+        return self.runnable.delivery.answer
 
 
 class LocalSource(Part):
@@ -44,7 +47,6 @@ class LocalSource(Part):
         self.lanes, self.inbox = pipeline.lanes, inbox
         #: The newest run that was started under each key.
         self.runs: dict[str, LocalRun] = {}
-        inbox.on_answer.append(self._note_result)
 
     def start(
         self,
@@ -77,11 +79,6 @@ class LocalSource(Part):
                 Runnable(delivery, handler, bound, retained_due, scope), args
             )
             self.inbox.accept(run.runnable)
-
-    def _note_result(self, answered: Answered) -> None:
-        for run in self.runs.values():
-            if run.runnable.delivery is answered.delivery:
-                run.result = answered.result
 
     def is_under_way(self, key: str) -> bool:
         return key in self.runs and self.inbox.has(self.runs[key].runnable.delivery)

@@ -126,6 +126,6 @@ def read_command(envelope: Envelope) -> Command:
         raise UsageError(f"the message is not a command: {error!s:.200}") from None
     check_body(command.args, "the arguments")
     times = command.sent, command.not_before, command.expires, command.keep_until
-    if not all(0 <= it < 2**63 for it in times):
+    if min(times) < 0 or max(times) >= 2**63:
         raise UsageError("the message is not a command: its times are out of range")
     return command

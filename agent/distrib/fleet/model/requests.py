@@ -83,7 +83,8 @@ class Request(Struct, omit_defaults=True):
         self.own_id = own_id
 
     def digest(self) -> str:
-        content = replace(self, allow_unmatched=False, own_id=None)
+        has_checks = self.allow_unmatched or self.own_id
+        content = replace(self, allow_unmatched=False, own_id=None) if has_checks else self
         try:
             return sha256(msgspec.json.encode(content, order="deterministic")).hexdigest()
         except (TypeError, UnicodeError) as error:
@@ -105,7 +106,7 @@ def make_request(
             given["to"], given["exclude"], given["where"], bool(given["any"]), given["topic"]
         ),
         ttl=None if given["ttl"] is None else parse_duration(given["ttl"]),
-        delay=parse_duration(given["delay"] or 0),
+        delay=parse_duration(given["delay"]) if given["delay"] else 0.0,
         retain=bool(given["retain"]),
         expect=given["expect"],
         pace=make_pace(given["batch"], given["canary"], given["pause"], given["max_failures"]),

@@ -55,9 +55,11 @@ class Selector(Struct, omit_defaults=True):
         return bool(self.exclude) or any(parse_condition(it).negated for it in self.where)
 
     def selects(self, instance: str, node: Selectable) -> bool:
-        return self == _EVERYONE or self.matcher()(instance, node)
+        return self.matcher()(instance, node)
 
     def matcher(self) -> Callable[[str, Selectable], bool]:
+        if self == _EVERYONE:
+            return lambda instance, node: True
         if self.topic:
             limits.check_name("routing key", self.topic, limits.KEY_BYTES)
         wanted, unwanted = glob_matcher(self.to), glob_matcher(self.exclude)
@@ -88,6 +90,8 @@ def make_selector(
     any_: bool = False,
     topic: str | None = None,
 ) -> Selector:
+    if to is exclude is where is topic is None and not any_:
+        return Selector()
     if isinstance(where, Mapping):
         where = [f"{key}={_label(key, value)}" for key, value in where.items()]
     conditions = sorted({where} if isinstance(where, str) else set(where or ()))

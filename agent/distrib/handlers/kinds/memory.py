@@ -17,7 +17,7 @@ _writers = WeakValueDictionary[Path, Writer]()
 class Memory(Action, dict=True):
     memory: bool | Path
 
-    stops_itself = True
+    stops_itself = is_instant = True
 
     def __post_init__(self) -> None:
         if self.memory is False:

@@ -22,15 +22,17 @@ class Deadline:
         self.stop_at = self.kill_at = math.inf
         self._timeout = timeout
         self._cancelled = False
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        #: Made for the first thread that waits. Most runs have none.
+        self._changed: threading.Condition | None = None
         self._alarms: dict[int, int] = {}
 
     def start(self) -> None:
-        with self._changed:
+        with self._lock:
             self._advance(time.monotonic() + self._timeout, GRACE)
 
     def cancel(self, grace: float) -> None:
-        with self._changed:
+        with self._lock:
             self._cancelled = self._cancelled or not self.has_passed()
             self._advance(time.monotonic(), grace)
 
@@ -39,7 +41,8 @@ class Deadline:
             return
         self.kill_at = min(self.kill_at, stop_at + grace)
         self.stop_at = min(self.stop_at, stop_at)
-        self._changed.notify_all()
+        if self._changed:
+            self._changed.notify_all()
         for alarm in self._alarms.values():
             os.write(alarm, b"!")
 
@@ -57,22 +60,24 @@ class Deadline:
 
     def wait(self, until: Callable[[], float], done: Callable[[], object] = lambda: False) -> None:
         """Blocks until the time `until()` or until `done()`; a cancel or `notify` checks both."""
-        with self._changed:
+        with self._lock:
+            self._changed = self._changed or threading.Condition(self._lock)
             while not done() and (left := until() - time.monotonic()) > 0:
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
 
     def notify(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+        with self._lock:
+            if self._changed:
+                self._changed.notify_all()
 
     def open_alarm(self) -> int:
         """A descriptor that turns readable when `stop_at` or `kill_at` changes."""
         reader, writer = os.pipe()
-        with self._changed:
+        with self._lock:
             self._alarms[reader] = writer
         return reader
 
     def close_alarm(self, reader: int) -> None:
-        with self._changed:
+        with self._lock:
             os.close(self._alarms.pop(reader))
         os.close(reader)

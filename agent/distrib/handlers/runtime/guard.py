@@ -62,7 +62,8 @@ class Guard:
     def watch(self, group: int, marks: Iterable[int]) -> None:
         """Replaces the marks of a group that is already watched."""
         with self._lock:
-            self.start()  # it may have been put to rest since the child was started
+            if self._shell is None:  # it has been put to rest since the child was started
+                self.start()
             taken = {line for lines in self._lines.values() for line in lines}
             free = (line for line in count() if line not in taken)
             lines = dict(zip(free, marks, strict=False))

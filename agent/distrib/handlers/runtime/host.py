@@ -1,5 +1,6 @@
 """What the handlers of one agent share."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Host:
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
+        self.home = os.path.expanduser("~")
         self.guard = Guard(self.lock_fd)
         self.sweeper = Sweeper(self.report)
         self.started: set[Life] = set()

@@ -1,6 +1,5 @@
 """What an action is given: where it runs, and for which command."""
 
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -71,7 +70,7 @@ class Job(Struct, frozen=True):
         context, account = self.context, self.context.account
         return {
             "PATH": PATH,
-            "HOME": account.home if account else os.path.expanduser("~"),
+            "HOME": account.home if account else context.host.home,
             "LANG": "C.UTF-8",
             "DISTRIB_INSTANCE_ID": context.host.instance,
             **{name: self.fill(value) for name, value in context.env.items()},

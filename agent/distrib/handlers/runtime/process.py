@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _CHUNK = 64 * 1024
 _TICK_WITHOUT_PIDFD = 0.01
 _LONGEST_POLL = 3600
+#: A run that ends within this many seconds needs no alarm to tell it of a cancel.
+QUICK = 0.05
 
 
 class CannotStart(Exception):
@@ -111,14 +113,16 @@ def _follow(
 ) -> Literal["exited", "stopped", "rang"]:
     """Copies the child's output until its run ends."""
     deadline, poller = job.deadline, select.poll()
-    alarm, pidfd = deadline.open_alarm(), _open_pidfd(child.pid)
+    alarm, pidfd, quick_until = None, _open_pidfd(child.pid), time.monotonic() + QUICK
     try:
-        for descriptor in (pipe, alarm, pidfd, bell):
+        for descriptor in (pipe, pidfd, bell):
             if descriptor is not None:
                 poller.register(descriptor, select.POLLIN)
-        tick = _TICK_WITHOUT_PIDFD if pidfd is None else _LONGEST_POLL
-        exited = closed = stopping = False
+        tick, exited, closed, stopping = QUICK, False, False, False
         while stopping or not exited:
+            if alarm is None and time.monotonic() >= quick_until:
+                poller.register(alarm := deadline.open_alarm(), select.POLLIN)
+                tick = _TICK_WITHOUT_PIDFD if pidfd is None else _LONGEST_POLL
             if not stopping and deadline.has_passed():
                 stopping = True
                 job.family.terminate(child.pid)
@@ -128,10 +132,10 @@ def _follow(
                 return "stopped"
             for descriptor, _ in poller.poll(max(0, min(left, tick)) * 1000):
                 if descriptor == alarm:
-                    os.read(alarm, _CHUNK)
+                    os.read(descriptor, _CHUNK)
                 elif descriptor == pipe and (chunk := os.read(pipe, _CHUNK)):
                     output.write(chunk)
-                elif descriptor == bell and not stopping and _has_rung(bell):
+                elif descriptor == bell and not stopping and has_rung(bell):
                     drain(pipe, output)
                     return "rang"
                 else:
@@ -140,7 +144,8 @@ def _follow(
             if pidfd is None:
                 exited = child.poll() is not None
     finally:
-        deadline.close_alarm(alarm)
+        if alarm is not None:
+            deadline.close_alarm(alarm)
         if pidfd is not None:
             os.close(pidfd)
     if not closed:
@@ -149,7 +154,7 @@ def _follow(
     return "exited"
 
 
-def _has_rung(bell: int) -> bool:
+def has_rung(bell: int) -> bool:
     try:
         return bool(os.read(bell, 1))
     except ConnectionError:

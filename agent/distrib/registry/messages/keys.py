@@ -5,6 +5,7 @@ import os
 from distrib.registry.forks import fork_safe_lock
 
 _DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_PAIRS = [first + second for first in _DIGITS for second in _DIGITS]
 #: In the year 2540. Keys have room for twice as much.
 LAST_TIME = 2**54
 _lock = fork_safe_lock()
@@ -26,13 +27,13 @@ def next_moment(now: int) -> int:
 
 
 def key_at(moment: int) -> str:
-    return first_key_at(moment) + _spell(int.from_bytes(os.urandom(5)), 7)
+    return _spell(max(moment, 0) << 35 | int.from_bytes(os.urandom(5)) >> 5)
 
 
 def first_key_at(moment: int) -> str:
     """Sorts before every key that is made from `moment` on."""
-    return _spell(max(moment, 0), 11)
+    return _spell(max(moment, 0) << 35)[:11]
 
 
-def _spell(number: int, digits: int) -> str:
-    return "".join([_DIGITS[number >> shift & 31] for shift in range(5 * digits - 5, -1, -5)])
+def _spell(number: int) -> str:
+    return "".join([_PAIRS[number >> shift & 1023] for shift in range(80, -1, -10)])

@@ -1,12 +1,13 @@
 """A child that calls one function, once or many times.
 
 The agent writes a request to the file `asked` and sends a byte on the socket `bell`. The worker
-writes a space to the file `answer` before it runs any of the user's code, and a failure's JSON
-after. Then it sends a byte back, or exits if it cannot serve another run. An empty `answer` thus
-proves that the run has not begun: the worker was dead, or its code was stale.
+overwrites the dash in the file `answer` before it runs any of the user's code, and writes a
+failure's JSON there after. Then it sends a byte back, or exits if it cannot serve another run. A
+dash thus proves that the run has not begun: the worker was dead, or its code was stale.
 """
 
 import os
+import select
 import socket
 import subprocess
 import time
@@ -23,11 +24,12 @@ from distrib.handlers import Context, Job, Outcome
 from distrib.handlers.outcome import Output
 from distrib.handlers.runtime.family import Family
 from distrib.handlers.runtime.guard import anonymous_file
-from distrib.handlers.runtime.process import drain, start_child, supervise
+from distrib.handlers.runtime.process import QUICK, drain, has_rung, start_child, supervise
 
 # The code comes on stdin, because the child's user may be unable to read our files.
 _BOOT = "import sys; exec(sys.stdin.buffer.read())"
 _PATIENCE = 2.0
+_NOT_BEGUN = b"-"
 _OK = Outcome(exit_code=0)
 _encode = msgspec.json.Encoder(enc_hook=float).encode
 
@@ -48,7 +50,7 @@ class Worker:
         self.started = self.last_used = time.monotonic()
         self._guard = context.host.guard
         self._family = Family()
-        self._is_new = True
+        self._is_new, self._has_scope = True, False
         with ExitStack() as files, anonymous_file(_code()) as code:
             self._asked, self._answer, self._scope = (
                 files.enter_context(anonymous_file()) for _ in range(3)
@@ -62,6 +64,9 @@ class Worker:
             theirs.close()
             assert self._child.stdout
             self._pipe = files.enter_context(self._child.stdout).fileno()
+            self._poller = select.poll()
+            for descriptor in (self._pipe, self._bell):
+                self._poller.register(descriptor, select.POLLIN)
             self._guard.watch(self._child.pid, self._family.marks)
             self._files = files.pop_all()
 
@@ -72,7 +77,7 @@ class Worker:
     def run(self, job: Job, args: Mapping[str, Any] | None, spare: list[str]) -> Outcome | None:
         """None if the run has not begun, and needs another worker. No `args` means only import."""
         is_new, self._is_new = self._is_new, False
-        if not is_new:
+        if not is_new and self._poller.poll(0):
             drain(self._pipe, Output())  # what its threads printed between runs
         self._ask(job, args, spare)
         # While it works for this run, it ends with whatever the earlier steps have started.
@@ -80,7 +85,10 @@ class Worker:
         family.marks.add(self._family.mark)
         if family.exists:
             self._guard.watch(pid, family.marks)
-        ended = supervise(job, self._child, job.output, self._bell.fileno())
+        # Most runs end at once and print nothing, and then need no supervision.
+        bell = self._bell.fileno()
+        is_done = self._poller.poll(QUICK * 1000) == [(bell, select.POLLIN)] and has_rung(bell)
+        ended = None if is_done else supervise(job, self._child, job.output, bell)
         answer = os.pread(self._answer.fileno(), 64 * 1024, 0)
         if ended:
             if (self._child.returncode or 0) < 0:  # it crashed, or was killed
@@ -93,9 +101,9 @@ class Worker:
             self.last_used = time.monotonic()
         if ended and ended.status in ("timeout", "cancelled"):
             return ended
-        if not answer and not is_new:
+        if answer.startswith(_NOT_BEGUN) and not is_new:
             return None
-        if answer.strip():
+        if answer.startswith(b"{"):
             failure = msgspec.json.decode(answer, type=_Failure)
             return Outcome(failure.status, error=failure.error)
         return ended or _OK
@@ -118,9 +126,11 @@ class Worker:
         env = {name: value for name, value in env.items() if name not in self.env}
         if job.scope is not None:
             env["DISTRIB_SCOPE"] = f"/dev/fd/{self._scope.fileno()}"
-        _rewrite(self._scope, b"" if job.scope is None else _encode(asdict(job.scope)))
+        if job.scope is not None or self._has_scope:
+            _rewrite(self._scope, b"" if job.scope is None else _encode(asdict(job.scope)))
+        self._has_scope = job.scope is not None
         _rewrite(self._asked, _encode({"args": args, "spare": spare, "env": env}))
-        _rewrite(self._answer, b"")
+        os.pwrite(self._answer.fileno(), _NOT_BEGUN, 0)
         with suppress(ConnectionError):  # it has died, which `supervise` finds
             self._bell.send(b"!")
 

@@ -33,7 +33,8 @@ class Statement(NamedTuple):
     writes: bool
 
     def values(self, params: Params) -> list[Any]:
-        return [params[name] if name in params else self.constants[name] for name in self.names]
+        given = self.constants | params if self.constants else params
+        return list(map(given.__getitem__, self.names))
 
 
 class Step(Struct, gc=False):

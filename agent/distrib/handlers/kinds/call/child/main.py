@@ -32,7 +32,7 @@ def main() -> None:
                 os.read(bell, 1)
                 return
             close_old_connections()
-        request = json.loads(os.pread(asked, os.fstat(asked).st_size, 0).decode())
+        request = json.loads(os.pread(asked, os.lseek(asked, 0, os.SEEK_END), 0).decode())
         _set_variables(request["env"])
         os.pwrite(answer, b" ", 0)
         try:
@@ -74,7 +74,8 @@ def _set_variables(variables: dict[str, Any]) -> None:
 
 def _fail(answer: int, status: str, problem: str) -> None:
     problem = problem[:2000].encode(errors="backslashreplace").decode()
-    os.pwrite(answer, json.dumps({"status": status, "error": problem}).encode(), 0)
+    text = json.dumps({"status": status, "error": problem}).encode()
+    os.ftruncate(answer, os.pwrite(answer, text, 0))  # an earlier run's may have been longer
 
 
 def _print_traceback(error: BaseException) -> str:

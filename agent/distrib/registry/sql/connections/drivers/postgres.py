@@ -241,6 +241,8 @@ class PostgresLink(Link):
 
 
 def _reply(result: PGresult) -> Reply:
+    if not result.ntuples:
+        return Reply((), result.command_tuples or 0)
     value, columns = result.get_value, range(result.nfields)
     rows = [[value(row, column) for column in columns] for row in range(result.ntuples)]
     return Reply(rows, result.command_tuples or 0)
