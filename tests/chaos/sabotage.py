@@ -77,10 +77,10 @@ def overlook_rewinds():
 
 
 def keep_raced_fills():
-    from distrib.cache.store import Store
+    from distrib.cache.store import EntryTable
 
-    keep = Store.keep
-    Store.keep = lambda self, key, value, _, *rest: keep(self, key, value, self.token(), *rest)
+    keep = EntryTable.keep
+    EntryTable.keep = lambda self, key, value, _, *rest: keep(self, key, value, self.token(), *rest)
 
 
 def ignore_the_lease():
