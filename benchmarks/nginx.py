@@ -90,16 +90,20 @@ def start(host, **keys):
 def main():
     options = parse_options()
     with Nginx() as nginx, closing(Host(nginx.folder, nginx.folder, "bench", [], print)) as host:
-        *_, idle = start(host, nginx="pages", again_after=0)
+        *_, idle = start(host, nginx="pages", key=KEY, again_after=0)
         host.close()
         nginx.fetch(range(options.files))
         known, building, memory = start(host, nginx="pages", key=KEY)
-        unknown, *_ = start(host, nginx="pages")
+        configured, *_ = start(host, nginx="pages", config="nginx.conf")
         rows = {
             "a URL": (known, lambda n: Scope(urls=(url(n),)), 1),
             "a prefix": (known, lambda n: Scope(urls=(f"/products/{n:07}/*",)), 1),
             "a tag": (known, lambda n: Scope(tags=(f"product:{n:07}",)), 1),
-            "an uncached URL, key not known": (unknown, lambda n: Scope(urls=(f"/x/{n}",)), 0),
+            "an uncached URL, key from the config": (
+                configured,
+                lambda n: Scope(urls=(f"/x/{n}",)),
+                0,
+            ),
         }
         print("| purge | median, ms | slowest, ms |\n| --- | --- | --- |")
         fresh = iter(range(options.files, sys.maxsize))

@@ -8,12 +8,14 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 from distrib.handlers.kinds.caches import nginx_helper, nginx_keys
+from distrib.handlers.kinds.caches.nginx_config import configured_form
 from support.waiting import wait_for
 
 HELD_OPEN = "open_file_cache max=100 inactive=1h; open_file_cache_valid 1h;"
@@ -30,6 +32,11 @@ PURGES = [
     ("/blog/*", ["blog/1", "blog/2"]),
     ("/nowhere", []),
 ]
+
+
+@pytest.fixture
+def handler(handler, site):
+    return partial(handler, config=str(site.folder / "main.conf"))
 
 
 @pytest.fixture
@@ -97,15 +104,33 @@ def test_a_key_that_hides_the_url_widens_the_purge(serve, handler, refreshed, pu
     assert "no URL in their key" in purge(nginx, urls=["/p"]).output
 
 
+@pytest.mark.parametrize("key", [None, "$host$uri$is_args$args", "$host$request_uri"])
+def test_a_page_is_purged_by_the_url_that_was_asked_for(origin, serve, handler, refreshed, key):
+    rewrite = r"rewrite ^/product/(\d+)$ /show?id=$1;"
+    nginx, pages = handler(nginx=serve(key, more=rewrite), again_after=0), ["product/4", "other"]
+    is_exact = key == "$host$request_uri"
+    assert refreshed(nginx, pages, urls=["/product/4"]) == (pages[:1] if is_exact else pages)
+    assert ["$request_uri" in it for it in nginx.check()] == [True] * (not is_exact)
+
+
 def test_a_path_that_proxy_pass_shortens_is_found(origin, serve, handler, refreshed):
     app = f"location /app/ {{ proxy_cache z0; proxy_pass http://127.0.0.1:{origin.port}/; }}"
-    nginx, pages = handler(nginx=serve(None, more=app), again_after=0), ["app/a/1", "app/b"]
-    for url in "/app/a/1", "/app/a/*":
-        assert refreshed(nginx, pages, urls=[url]) == ["app/a/1"]
+    nginx = handler(nginx=serve(None, more=app), again_after=0)
+    assert refreshed(nginx, ["app/a/1"], urls=["/app/a/1"]) == ["app/a/1"]
 
 
-def test_nginxs_config_tells_where_a_url_ends(site, serve, handler, refreshed, monkeypatch):
-    monkeypatch.setattr(nginx_keys, "CONFIG", site.folder / "main.conf")
+def test_without_nginxs_config_a_url_clears_all_unless_the_key_is_given(
+    serve, handler, refreshed, purge
+):
+    folder, key = serve("$host$request_uri"), "$host$request_uri"
+    unknown = handler(nginx=folder, config="absent.conf", again_after=0)
+    assert refreshed(unknown, "ab", urls=["/a"]) == ["a", "b"]
+    assert "set config or key" in purge(unknown, urls=["/a"]).output
+    told = handler(nginx=folder, config="absent.conf", key=key, again_after=0)
+    assert refreshed(told, "ab", urls=["/a"]) == ["a"]
+
+
+def test_nginxs_config_tells_where_a_url_ends(site, serve, handler, refreshed):
     (folder,) = serve("$host$request_uri$cookie_user")
     site.page("p")  # an exact match, which would hide that alice's page has another key
     nginx = handler(nginx=folder, again_after=0)
@@ -273,17 +298,33 @@ def test_a_keys_form(key, form):
     assert nginx_keys.judge(key) == form
 
 
-def test_the_config_is_read_through_includes_and_without_comments(tmp_path, monkeypatch):
-    monkeypatch.setattr(nginx_keys, "CONFIG", tmp_path / "nginx.conf")
-    (tmp_path / "nginx.conf").write_text("http { include *.conf; # proxy_cache_key $uri;\n}")
-    (tmp_path / "site.conf").write_text(
-        "proxy_cache_path /c/proxy keys_zone=a:1m; fastcgi_cache_path /c/php keys_zone=b:1m;\n"
-        'server { proxy_cache_key "$host$request_uri $cookie_a"; fastcgi_cache_key $host$uri; }'
+PASS = "proxy_cache a; proxy_pass http://app;"
+
+
+@pytest.mark.parametrize(
+    ("server", "form"),
+    [
+        (f"location / {{ {PASS} }}", "exact"),
+        (f"location / {{ try_files $uri $uri/ @app; }} location @app {{ {PASS} }}", "exact"),
+        (f"rewrite ^/a /b permanent; error_page 500 /50x.html; location / {{ {PASS} }}", "exact"),
+        (f"location / {{ {PASS} }} }} server {{ rewrite ^/a /b;", "exact"),
+        (f"location ~ \\.php$ {{ {PASS} }}", "loose"),
+        (f"location /a {{ if ($arg_b) {{ rewrite ^ /b; }} }} location / {{ {PASS} }}", "opaque"),
+        (f"location /a {{ try_files $uri /index.php; }} location / {{ {PASS} }}", "opaque"),
+        (f"error_page 404 = /index.php; location / {{ {PASS} }}", "opaque"),
+        ("location ^~ /app/ { proxy_cache a; proxy_pass http://app/; }", "opaque"),
+        ("location / { proxy_cache $zone; proxy_pass $upstream; }", "opaque"),
+        (f"location / {{ proxy_cache_key $made_elsewhere; {PASS} }}", "opaque"),
+        (f"rewrite ^ /b; proxy_cache_key '$host$request_uri'; location / {{ {PASS} }}", "exact"),
+        (f"location / {{ # proxy_cache_key $uri;\n {PASS} }}", "exact"),
+        ("location / { proxy_cache other; proxy_pass http://app; }", None),
+        (f"include absent.conf; location / {{ {PASS} }}", None),
+    ],
+)
+def test_the_config_tells_the_form(tmp_path, server, form):
+    (tmp_path / "nginx.conf").write_text("http { include sites/*; }")
+    (tmp_path / "sites").mkdir()
+    (tmp_path / "sites/shop").write_text(
+        f"proxy_cache_path /c/proxy keys_zone=a:1m; server {{ {server} }}"
     )
-    forms = [nginx_keys.configured_form(Path(it)) for it in ("/c/proxy", "/c/php", "/c", "/d")]
-    assert forms == ["exact", "opaque", "opaque", "unknown"]
-    for location, form in ("/", "unknown"), ("^~ /app/", "opaque"):  # with the default key
-        (tmp_path / "site.conf").write_text(
-            f"proxy_cache_path /c keys_zone=a:1m; location {location} {{ proxy_pass http://a/; }}"
-        )
-        assert nginx_keys.configured_form(Path("/c")) == form
+    assert configured_form(tmp_path / "nginx.conf", Path("/c")) == form

@@ -22,7 +22,8 @@ def make_stale(site, *names):
 def test_nginx_serves_fresh_pages_and_caches_them_again(site):
     site.start_fpm("opcache.enable=0")
     site.start_nginx("nginx.conf")
-    site.start_agent("nginx.toml", (EXAMPLES / "nginx.toml").read_text() + "again_after = 0")
+    settings = 'again_after = 0\nconfig = "/srv/shop/main.conf"'
+    site.start_agent("nginx.toml", (EXAMPLES / "nginx.toml").read_text() + settings)
     pages = ("page.html", "page.php")
     make_stale(site, *pages, "other.html")
 

@@ -71,10 +71,13 @@ def test_waits_hold_no_thread_and_a_stream_of_purges_never_blocks_the_loop(sqlit
     wait_for(lambda: purged(node) == {f"t{n}" for n in range(20)})
 
 
-@pytest.mark.parametrize("url", ["sqlite", "postgresql"], indirect=True)
 def test_purges_and_tasks_are_sent_only_if_the_transaction_commits(cluster, run, tmp_path):
     node = worker(cluster, job=appends("{n}", args={"n": {}}), **RECORDS_SCOPE)
-    drivers = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+psycopg"}
+    drivers = {
+        "sqlite": "sqlite+aiosqlite",
+        "postgresql": "postgresql+psycopg",
+        "mysql": "mysql+aiomysql",
+    }
     scheme, _, rest = cluster.url.partition(":")
     engine = create_async_engine(f"{drivers[scheme]}:{rest}")
     other = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/other.db")

@@ -62,6 +62,29 @@ def test_a_drop_in_lets_it_clear_a_cache_that_only_www_data_can_enter(machine):
     assert "Read-only file system" in machine.broadcast("deface")["output"]
 
 
+def test_the_drop_in_lets_it_purge_one_page_of_nginxs_cache(machine):
+    machine.link("www-data-cache.conf", AGENT_DROP_INS)
+    machine.write(
+        "/etc/nginx/conf.d/test.conf",
+        """proxy_cache_path /var/cache/nginx/pages keys_zone=pages:1m;
+        server { listen 127.0.0.1:8081; return 200 $request_id; }
+        server {
+            listen 127.0.0.1:8080; proxy_cache pages; proxy_cache_valid 200 1h;
+            location / { proxy_pass http://127.0.0.1:8081; }
+        }""",
+    )
+    machine.run("mkdir /var/cache/nginx; systemctl start nginx")
+    nginx = '[handlers.clearCache]\nnginx = "/var/cache/nginx/pages"\nagain_after = 0\n'
+    machine.start(FETCH + nginx)
+    machine.run("distrib ready --wait 30s")
+    page = machine.broadcast("fetch")["output"]
+
+    assert "removed 0 responses" in machine.run("distrib purge --url /other").stdout
+    assert machine.broadcast("fetch")["output"] == page
+    assert "removed 1 response" in machine.run("distrib purge --url /").stdout
+    assert machine.broadcast("fetch")["output"] != page
+
+
 def test_the_drop_in_gives_the_agent_and_www_data_nothing_more(machine):
     machine.link("www-data-cache.conf", AGENT_DROP_INS)
     machine.run("""

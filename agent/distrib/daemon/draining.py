@@ -17,7 +17,7 @@ from distrib.fleet.model.requests import purge_request
 from distrib.fleet.send.broadcaster import Broadcaster
 from distrib.fleet.store import FleetStore
 from distrib.fleet.store.leases import DRAINING
-from distrib.fleet.store.purges import BATCH
+from distrib.fleet.store.purges import BATCH, TABLE_SENDER
 
 _BUSY_POLL, _IDLE_POLL = 0.05, 0.1
 #: For this long after it has found a row, it polls as if it were busy.
@@ -80,7 +80,7 @@ class PurgeDrain(Part):
         if pending.scope is not None:
             request = purge_request(pending.scope, {})
             with suppress(NoTargetsError):
-                self._broadcaster.send(request, None, "distrib_purges", having_handler=True)
+                self._broadcaster.send(request, None, TABLE_SENDER, having_handler=True)
         if pending.ids:  # only now: after a crash they are purged twice, which is safe
             self._store.purges.finish(pending)
         return len(pending.ids)

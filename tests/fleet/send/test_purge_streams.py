@@ -49,6 +49,13 @@ def test_a_stream_of_purges_reaches_a_node_that_wants_signatures(sqlite_cluster)
     wait_for(lambda: purged(node) == set("abc"))
 
 
+def test_a_purge_from_the_table_is_a_whole_clear_where_signatures_are_needed(sqlite_cluster):
+    node = catch_up(sqlite_cluster.node(handlers=SIGNED))
+    with engine_for(sqlite_cluster.url) as engine, engine.begin() as connection:
+        sqlite_cluster.fleet.purge(tags="a", within=connection)
+    wait_for(lambda: scopes(node) == [None, None])
+
+
 @pytest.mark.parametrize("handlers", [RECORDS_SCOPE, SIGNED], ids=["unsigned", "signed"])
 def test_the_clear_for_missed_purges_follows_earlier_commands(
     sqlite_cluster, monkeypatch, handlers

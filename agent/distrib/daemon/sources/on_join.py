@@ -4,13 +4,17 @@ from distrib.daemon.pipeline.delivery import Answered
 from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.daemon.sources.inbox import InboxSource
 from distrib.daemon.sources.local import RetryingSource
-from distrib.fleet.store.purges import MISSED
+from distrib.fleet.store.purges import MISSED, TABLE_SENDER
 
 
 class OnJoinSource(RetryingSource):
     def __init__(self, pipeline: Pipeline, inbox: InboxSource) -> None:
         super().__init__(pipeline, inbox)
         inbox.on_answer.append(self._make_up_for)
+        if self.journal.state.incarnation and not self.journal.state.stopped:  # it has crashed
+            for handler in self.me.config.handlers.values():
+                if handler.on_join and any(it.works_after_result for it in handler.actions()):
+                    self.journal.owe([handler.name])
 
     def on_join(self, rewound: bool) -> None:
         """The registrar has journaled what is owed. A run from before the join does not count."""
@@ -19,25 +23,29 @@ class OnJoinSource(RetryingSource):
 
     def _make_up_for(self, answered: Answered) -> None:
         """Journal a missed command before its result is stored: after that, nothing shows it."""
-        delivery, status = answered.delivery, answered.result.status
+        delivery, command, status = (
+            answered.delivery,
+            answered.delivery.command,
+            answered.result.status,
+        )
+        if status == "ok":
+            return
         handler = self.me.config.handlers.get(delivery.name)
         # Often nobody watches a purge, so one that goes wrong must not leave the cache stale.
-        is_purge = delivery.id == MISSED or (delivery.command and delivery.command.scope)
+        is_purge = delivery.id == MISSED or (command and command.scope)
+        # These two are never signed. Whoever can forge one can also make the node join anew.
+        is_ours = delivery.id == MISSED or (command and command.sender == TABLE_SENDER)
         has_failed = is_purge and status in ("failed", "timeout")
-        is_missed = (
-            has_failed
-            or status in ("expired", "interrupted")
-            # It is never signed. Whoever can forge it can also make the node join anew.
-            or (delivery.id == MISSED and status == "rejected")
-        )
+        is_refused = is_purge and is_ours and status == "rejected"
+        is_missed = has_failed or is_refused or status in ("expired", "interrupted")
         if not (handler and handler.on_join and is_missed):
             return
-        is_local = delivery.command and delivery.command.kind == "local"
+        is_local = command and command.kind == "local"
         if not is_local and (handler.repeatable or not delivery.message.owner):
             self.journal.owe([handler.name])
             # A clear that waits or has failed still stands, or each purge would end its pause.
             run = self.runs.get(handler.name)
-            if not has_failed or (run and run.result and run.result.status == "ok"):
+            if not (has_failed or is_refused) or (run and run.result and run.result.status == "ok"):
                 self.start_over(handler.name)
 
     def run(self) -> None:

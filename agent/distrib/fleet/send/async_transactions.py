@@ -44,7 +44,14 @@ class _StandIn:
 
     def executemany(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         names = [f"p{number}" for number in range(len(rows[0]))]
-        text = sa.text(statement % tuple(f":{it}" for it in names))
+        marks = [f":{it}" for it in names]
+        if self.vendor in ("mysql", "mariadb"):  # aiomysql cannot send bytes with a recent PyMySQL
+            marks = [
+                f"UNHEX({mark})" if type(value) is bytes else mark
+                for mark, value in zip(marks, rows[0], strict=True)
+            ]
+            rows = [[it.hex() if type(it) is bytes else it for it in row] for row in rows]
+        text = sa.text(statement % tuple(marks))
         self.inserts.append((text, [dict(zip(names, row, strict=True)) for row in rows]))
 
 

@@ -17,6 +17,8 @@ from distrib.registry.store import Draft, Message
 #: The key of the one inbox message that stands for all the old purges that a node has missed.
 #: It sorts after every id, so that it follows the commands that were sent before those purges.
 MISSED = "missed-purges"
+#: The sender of the purges that come from the table.
+TABLE_SENDER = "distrib_purges"
 #: Half of a purge's limit, since a row may hold both a tag and a URL.
 BATCH = limits.PURGED // 2
 

@@ -10,9 +10,8 @@ from .urls import END, Url, split, tag_word
 #: How a cache's keys hold the URL:
 #: - exact: all of it, and it is plain where it ends;
 #: - loose: its path, which anything may follow;
-#: - unknown: taken for exact, and for loose if a URL matches nothing;
 #: - opaque: not in a way that can be matched.
-KeyForm = Literal["exact", "unknown", "loose", "opaque"]
+KeyForm = Literal["exact", "loose", "opaque"]
 
 Pages = Mapping[str, Page]
 _FEW_PREFIXES = 8
@@ -31,55 +30,24 @@ def by_urls(pages: Pages, urls: Sequence[Url], form: KeyForm) -> set[str]:
         return set()
     if form == "opaque":
         return set(pages)
-    if form == "loose":
-        return _loosely(pages, {_path(url) for url in urls}, set())
-    found, unmatched = _exactly(pages, urls)
-    if form == "exact" or not unmatched:
-        return found
-    # nginx's default key lacks the path's first segments if `proxy_pass` replaces them.
-    prefixes, stems = set[bytes](), set[bytes]()
-    for url in unmatched:
-        path = _path(url)
-        prefixes.add(path)
-        for end in (path[at:] for at in range(1, len(path)) if path[at] == ord("/")):
-            if not url.is_prefix:
-                stems.add(split(end)[0])
-            elif end != b"/":
-                prefixes.add(end)
-    return found | _loosely(pages, prefixes, stems)
+    if form == "loose":  # the key may lack the query, or go on after the URL
+        paths = {url.target.partition(b"?")[0] for url in urls}
+        return _starting_with(pages, paths) | {path for path, it in pages.items() if not it.stem}
+    return _exactly(pages, urls)
 
 
-def _path(url: Url) -> bytes:
-    return url.target.partition(b"?")[0]
-
-
-def _exactly(pages: Pages, urls: Sequence[Url]) -> tuple[set[str], list[Url]]:
-    """Also returns the URLs that may have matched nothing."""
-    wanted: dict[bytes, dict[bytes, Url]] = {b"": {}}
+def _exactly(pages: Pages, urls: Sequence[Url]) -> set[str]:
+    wanted: dict[bytes, set[bytes]] = {b"": set()}
     for url in urls:
         if not url.is_prefix:
             stem, rest = split(url.target)
-            wanted.setdefault(stem, {})[rest] = url
-    prefixes = [url.target for url in urls if url.is_prefix]
-    found, unmatched = _starting_with(pages, prefixes), set(urls)
-    if found and len(prefixes) == 1:
-        unmatched.remove(Url(prefixes[0], True))
+            wanted.setdefault(stem, set()).add(rest)
+    found = _starting_with(pages, [url.target for url in urls if url.is_prefix])
     for path, page in [it for it in pages.items() if it[1].stem in wanted]:
-        if not page.stem:
+        ends = (page.rest[: end.start()] for end in END.finditer(page.rest))
+        if not page.stem or not wanted[page.stem].isdisjoint(ends):
             found.add(path)
-        for end in END.finditer(page.rest):
-            if matched := wanted[page.stem].get(page.rest[: end.start()]):
-                found.add(path)
-                unmatched.discard(matched)
-    return found, list(unmatched)
-
-
-def _loosely(pages: Pages, prefixes: set[bytes], stems: set[bytes]) -> set[str]:
-    """The key may lack the query, or go on after the URL."""
-    stems = stems | {b""}
-    return _starting_with(pages, prefixes) | {
-        path for path, it in pages.items() if it.stem in stems
-    }
+    return found
 
 
 def _starting_with(pages: Pages, prefixes: Iterable[bytes]) -> set[str]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from ..clearing import Unclearable, explain, open_resolved
 from ..links import redirection, resolve
@@ -29,7 +29,7 @@ class PagePurge(NamedTuple):
     verb: Literal["index", "check", "purge"]
     folder: str
     missing_ok: bool
-    form: KeyForm = "unknown"
+    form: KeyForm = "exact"
     again_after: float = 0
     tags: Collection[str] = ()
     urls: Collection[str] = ()
@@ -74,8 +74,7 @@ class PagePurger:
         urls = {url for request in due for url in request.urls}
         if not all(request.tags or request.urls for request in due):
             tags = urls = set()
-        # The first pass has removed these URLs, so it means nothing if they now match no key.
-        form = "exact" if due[-1].form == "unknown" else due[-1].form
+        form = max((request.form for request in due), key=get_args(KeyForm).index)
         if problems := self._attempt(due[-1]._replace(tags=tags, urls=urls, form=form)).problems:
             self._late_problems = [f"after an earlier purge, {problems[0]}"]
 
@@ -102,7 +101,7 @@ class PagePurger:
         if request.tags or request.urls:
             urls = [parse_url(url) for url in request.urls]
             stale = by_urls(pages, urls, request.form)
-            if stale and (request.form == "opaque" or not all(pages[it].stem for it in stale)):
+            if not all(pages[it].stem for it in stale):
                 notes.append(f"all responses with no URL in their key were removed: {_NO_PATH}")
             stale |= by_tags(pages, list(request.tags))
         else:

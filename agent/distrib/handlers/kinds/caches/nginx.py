@@ -12,8 +12,9 @@ from distrib.config.settings import Duration
 from distrib.handlers import Action, Context, Job, Outcome
 from distrib.handlers.folders.pages.matching import KeyForm
 from distrib.handlers.folders.pages.purging import PagePurge
+from distrib.handlers.kinds.caches.nginx_config import configured_form
 from distrib.handlers.kinds.caches.nginx_helper import Helper
-from distrib.handlers.kinds.caches.nginx_keys import configured_form, judge
+from distrib.handlers.kinds.caches.nginx_keys import follows_rewrites, judge
 
 #: nginx's config is read at most this often, in seconds.
 _CONFIG_AGE = 5
@@ -21,6 +22,7 @@ _CONFIG_AGE = 5
 
 class Nginx(Action, dict=True):
     folders: list[Path] = field(name="nginx")
+    config: Path = Path("/etc/nginx/nginx.conf")
     key: str | None = None
     again_after: Duration = 3
     missing_ok: bool = False
@@ -40,21 +42,26 @@ class Nginx(Action, dict=True):
 
     def stop(self, context: Context) -> None:
         for helper in self._helpers.values():
-            helper.close()
+            helper.leave(context.host, self.again_after)
+
+    @property
+    def works_after_result(self) -> bool:
+        return self.again_after > 0
 
     def run(self, job: Job) -> Outcome:
         tags, urls = (job.scope.tags, job.scope.urls) if job.scope else ((), ())
-        replies = []
+        replies, notes = [], []
         for folder, helper in self._helpers.items():
-            form = self._form(folder) if urls else "unknown"
+            form, why = self._form(folder) if urls else ("exact", None)
+            notes += [why] if why else []
             asked = str(folder), self.missing_ok, form, self.again_after, tags, urls
             replies.append(helper.ask(PagePurge("purge", *asked), job))
         problems = [problem for reply in replies for problem in reply.problems]
         if problems and job.stopped:
             return job.deadline.verdict()
         removed = counted(sum(reply.removed for reply in replies), "response")
-        notes = dict.fromkeys(note for reply in replies for note in reply.notes)
-        output = "; ".join([f"removed {removed}", *notes])
+        notes += [note for reply in replies for note in reply.notes]
+        output = "; ".join([f"removed {removed}", *dict.fromkeys(notes)])
         return Outcome("failed" if problems else "ok", output, error="; ".join(problems) or None)
 
     def check(self, context: Context) -> list[str]:
@@ -64,19 +71,24 @@ class Nginx(Action, dict=True):
                 problems += helper.ask(
                     PagePurge("check", str(folder), self.missing_ok), job
                 ).problems
-            if self._form(folder) == "opaque":
-                problems.append(
-                    f"the keys of {folder} cannot be matched, so a URL clears all of it: "
-                    "use a cache key such as $scheme$host$request_uri"
-                )
+            if why := self._form(folder)[1]:
+                problems.append(why)
         return problems
 
-    def _form(self, folder: Path) -> KeyForm:
-        if self.key:
-            return judge(self.key)
-        return _recent_form(folder, time.monotonic() // _CONFIG_AGE)
+    def _form(self, folder: Path) -> tuple[KeyForm, str | None]:
+        """Also why a URL must clear the whole cache, if it must."""
+        if self.key and not follows_rewrites(self.key):
+            form: KeyForm | None = judge(self.key)
+        else:
+            form = _recent_form(self.config, folder, time.monotonic() // _CONFIG_AGE)
+        if form in ("exact", "loose"):
+            return form, None
+        why = "its keys may not hold the URL that was asked for: use $scheme$host$request_uri"
+        if form is None:
+            why = f"{self.config} is unreadable or does not use it: set config or key"
+        return "opaque", f"a URL clears all of {folder}, since {why}"
 
 
 @lru_cache(maxsize=64)
-def _recent_form(folder: Path, period: float) -> KeyForm:
-    return configured_form(folder)
+def _recent_form(config: Path, folder: Path, period: float) -> KeyForm | None:
+    return configured_form(config, folder)

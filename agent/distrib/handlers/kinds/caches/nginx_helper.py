@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from distrib.handlers import Context, Job, folders
+from distrib.handlers import Context, Host, Job, folders
 from distrib.handlers.folders.pages.purging import PagePurge, PurgeReply
 from distrib.handlers.kinds.clear_service import SOCKET_VARIABLE, is_needed
 from distrib.handlers.runtime.family import start_helper
@@ -57,8 +57,23 @@ class Helper:
         problems = [it.replace("the agent's unit", unit) for it in reply.problems]
         return reply._replace(problems=[f"through {self._service}, {it}" for it in problems])
 
+    def leave(self, host: Host, again_after: float) -> None:
+        """The helper makes the second passes that are left, and then ends. The agent's exit waits
+        for that, since systemd would kill it."""
+        connection, self._socket, self._owes_reply = self._socket, None, False
+
+        def wait() -> None:
+            assert connection
+            with connection, suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+                connection.settimeout(again_after + _SEND_TIMEOUT)
+                while connection.recv(4096):
+                    pass
+
+        if connection:
+            host.finish_later(wait)
+
     def close(self) -> None:
-        """The helper ends by itself, once it has made the second passes that are left."""
         if self._socket:
             self._socket.close()
         self._socket, self._owes_reply = None, False

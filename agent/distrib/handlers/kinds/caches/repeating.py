@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable
 
 from distrib.fleet.model.scopes import Scope, merge
+from distrib.handlers import Host
 
 #: A repeat may be this late, so that one serves many purges.
 _SLACK = 0.2
 
 
 class Repeater:
-    """Its thread lives while purges wait, so a reload cancels none. `purge` must not raise."""
+    """Neither a reload nor the agent's exit cancels a repeat. `purge` must not raise."""
 
     def __init__(self, purge: Callable[[Scope], None], delay: float) -> None:
         self._purge = purge
@@ -21,11 +22,11 @@ class Repeater:
         self._waiting = deque[tuple[float, Scope]]()
         self._is_working = False
 
-    def add(self, scope: Scope) -> None:
+    def add(self, scope: Scope, host: Host) -> None:
         with self._lock:
             self._waiting.append((time.monotonic() + self._delay, scope))
             if not self._is_working:
-                threading.Thread(target=self._work, name="distrib-repeat", daemon=True).start()
+                host.finish_later(self._work)
                 self._is_working = True
 
     def _work(self) -> None:

@@ -41,13 +41,17 @@ class Varnish(Action, dict=True):
         self._late_errors: list[str] = []
         self._has_run = False
 
+    @property
+    def works_after_result(self) -> bool:
+        return self.again_after > 0
+
     def run(self, job: Job) -> Outcome:
         outcome = self._ban(job.scope or EVERYTHING, job.deadline)
         if outcome.status != "ok":
             return outcome
         # A node that boots starts with a whole clear. Repeating that would only cool the cache.
         if self.again_after and (job.scope or self._has_run):
-            self._repeater.add(job.scope or EVERYTHING)
+            self._repeater.add(job.scope or EVERYTHING, job.context.host)
         late, self._late_errors, self._has_run = self._late_errors, [], True
         if late and job.scope:  # the failure brings a whole clear
             return replace(outcome, status="failed", error=f"after an earlier purge, {late[0]}")
