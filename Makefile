@@ -16,7 +16,7 @@ PINS := packaging/constraints.txt
 INSTALL := PIP_CONSTRAINT=$(PINS) PIP_BUILD_CONSTRAINT=$(PINS)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-fast test-lowest test-mysql test-systemd chaos soak lint format bench deb
+.PHONY: help demo test test-fast test-lowest test-mysql test-systemd chaos soak lint format statements bench deb
 .NOTPARALLEL:
 
 help:
@@ -27,6 +27,7 @@ help:
 	@echo "make soak     one agent's memory, threads, descriptors and journal over 100,000 commands"
 	@echo "make lint     ruff, mypy and import-linter"
 	@echo "make format   let ruff fix what it can"
+	@echo "make statements   compile the SQL again, after a change to queries.py"
 	@echo "make bench    time broadcasts beside the peers"
 	@echo "make deb      build $(DEB)"
 	@echo "make test-lowest    a smoke test with the lowest allowed version of each dependency"
@@ -90,6 +91,9 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(VENV)/bin/ruff format
 	$(VENV)/bin/ruff check --fix
+
+statements: $(VENV)/.dev
+	$(VENV)/bin/python -m distrib.registry.sql.statements.compiler
 
 bench: $(BENCH_VENV)/.peers $(SALT_VENV)/.salt
 	SALT_VENV=$(SALT_VENV) $(BENCH_VENV)/bin/python -m benchmarks $(ARGS)

@@ -24,7 +24,7 @@ from distrib.fleet.store.broadcasts import Receipt
 from distrib.fleet.store.retained import slot
 from distrib.registry.exchanges.bindings import Binding
 from distrib.registry.exchanges.exchanges import _Declaration
-from distrib.registry.sql import schema
+from distrib.registry.sql import versions
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.migrate import migrate
 from support.cluster import Cluster, appends
@@ -121,7 +121,7 @@ def add_to_schema(engine):
         for statement in (
             "ALTER TABLE distrib_messages ADD COLUMN priority INTEGER NOT NULL DEFAULT 0",
             "CREATE INDEX distrib_messages_priority ON distrib_messages (priority)",
-            f"UPDATE distrib_schema SET version_num = '{schema.VERSION + 1}'",
+            f"UPDATE distrib_schema SET version_num = '{versions.CURRENT + 1}'",
         ):
             connection.exec_driver_sql(statement)
 
@@ -196,6 +196,6 @@ def test_schema_2_and_its_stored_purge_open(url, engine):
     restore(url, engine, lambda body: body, V2)
     with engine.connect() as connection:
         assert connection.exec_driver_sql("SELECT tag, url FROM distrib_purges").all() == []
-    assert migrate(url) == (schema.VERSION > 2)
+    assert migrate(url) == (versions.CURRENT > 2)
     body = (V2 / "purge.json").read_bytes()
     assert_kept(json.loads(body), commands.unseal(body))

@@ -13,7 +13,7 @@ from distrib import Fleet, Registry
 from distrib.cli import main
 from distrib.errors import SetupError
 from distrib.fleet.model.signing import Signer, TrustedKeys
-from distrib.registry.sql import schema
+from distrib.registry.sql import schema, versions
 from distrib.registry.sql.migrate import migrate, migration_sql
 from support.servers import database_of
 
@@ -57,7 +57,7 @@ def test_replayed_migrations_equal_a_fresh_schema(url, engine):
     assert migrate(url)
     assert describe(engine) == fresh
     with engine.connect() as connection:
-        assert connection.scalars(sa.select(schema.version_table)).all() == [str(schema.VERSION)]
+        assert connection.scalars(sa.select(schema.version_table)).all() == [str(versions.CURRENT)]
 
 
 def test_of_twenty_migrations_at_once_one_does_the_work(url, tmp_path, monkeypatch, request):

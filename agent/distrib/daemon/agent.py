@@ -29,8 +29,6 @@ from distrib.errors import ConfigError, DistribError, RegisterError, SetupError
 from distrib.fleet.store import FleetStore
 from distrib.handlers import Host
 
-#: How long a connection that is not kept stays open for a running command's result.
-_LINGER = 0.05
 _DRAIN_TURN = 0.1
 #: While commands run, the parts that are not urgent wait this long for their turn.
 _UPKEEP_DELAY = 0.025
@@ -208,7 +206,8 @@ class Agent:
     def _wait(self) -> None:
         connection, until = self._connection, self._next_turn()
         # The other parts may need the connection, and a new login would cost more than they do.
-        linger = _LINGER if self._pipeline.lanes.executions or self._upkeep_at < math.inf else 0
+        is_busy = self._pipeline.lanes.executions or self._upkeep_at < math.inf
+        linger = connection.linger if is_busy else 0
         if not connection.is_kept and until - time.monotonic() > linger:
             if self.events.wait(linger, connection.fileno()):
                 return

@@ -54,7 +54,7 @@ def _holds_password(config: Config) -> bool:
         url = Address(config.register.url or "", config.folder).url
     except ConfigError:
         return False
-    return bool(url.password or "password" in url.query)
+    return bool(url.password)
 
 
 def _mode(path: Path) -> int:

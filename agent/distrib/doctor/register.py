@@ -11,7 +11,7 @@ from distrib.config import Config
 from distrib.doctor.findings import Finding, note, ok, problem
 from distrib.errors import ConfigError, DistribError, RegisterError, SetupError
 from distrib.registry.messages.names import RESERVED
-from distrib.registry.sql import queries, schema
+from distrib.registry.sql import versions
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.database import Database
 from distrib.registry.sql.connections.link import link_class
@@ -44,16 +44,16 @@ def check_connection(address: Address, timeout: float) -> Iterator[Finding]:
             yield _judge_use(use)
     with closing(Database(address, timeout)) as database:
         try:
-            found = int(database.use(lambda it: it.one(queries.schema_version)).rows[0][0])
+            found = int(database.use(lambda it: it.one("schema_version")).rows[0][0])
         except SetupError as error:
             message, _, fix = str(error).rpartition(": ")
             if "distrib" not in fix.split() and "`distrib" not in fix:
                 raise
             yield problem("schema", message, fix)
             return
-    if found > schema.VERSION:
+    if found > versions.CURRENT:
         yield note("schema", f"version {found} is newer than this distrib", "upgrade distrib here")
-    elif found < schema.VERSION:
+    elif found < versions.CURRENT:
         yield note("schema", f"version {found} has no table for purges", "run `distrib migrate`")
     else:
         yield ok("schema", f"version {found}")

@@ -3,8 +3,8 @@
 import fcntl
 from contextlib import contextmanager
 
-import sqlalchemy as sa
-
+from distrib.registry.sql.connections.link import Step
+from distrib.registry.sql.statements import Statement
 from support.purges import engine_for
 
 WRITERS = 2
@@ -21,11 +21,8 @@ def create(url):
 
 def read(fleet, product):
     """On distrib's own connection, which has timeouts and follows a failover."""
-    return int(fleet.store.sql.database.use(lambda link: link.one(_select, product)).rows[0][0])
-
-
-def _select(_, product):
-    return sa.text(f"SELECT price FROM prices WHERE product = {product}")
+    step = Step(Statement(f"SELECT price FROM prices WHERE product = {product}"), {})
+    return int(fleet.store.sql.database.use(lambda link: link.run([step]))[0].rows[0][0])
 
 
 @contextmanager

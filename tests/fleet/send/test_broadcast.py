@@ -10,6 +10,7 @@ from distrib.errors import SetupError
 from distrib.fleet.store import topics
 from distrib.registry.store import Draft
 from support.cluster import appends, gated
+from support.nodes import catch_up
 from support.waiting import wait_for
 
 SAY = {"say": appends("{text}", args={"text": {}})}
@@ -69,7 +70,7 @@ def test_a_node_that_was_stopped_runs_what_it_missed_once_and_in_order(cluster):
 
 
 def test_a_bare_name_in_an_inbox_works_for_unsigned_handlers_only(cluster):
-    node = cluster.node(handlers={"deploy": appends()})
+    node = catch_up(cluster.node(handlers={"deploy": appends()}))
     node.fill_cache()
     store, inbox = cluster.fleet.store.sql, [topics.inbox(node.id)]
     store.put([Draft(inbox, "a", b'"deploy"'), Draft(inbox, "b", b'"clearCache"')])

@@ -10,7 +10,6 @@ import pytest
 from distrib import Fleet, Registry
 from distrib.config import Config
 from distrib.errors import RegisterError
-from distrib.registry.sql import queries
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.database import Database
 from distrib.registry.sql.connections.link import Step
@@ -80,7 +79,7 @@ def test_a_vanished_senders_locks_end_on_postgresql_pgbouncer_and_mysql(postgres
             sender.put([Draft(["/t/"], str(key), b"1")])
             params = sender._at(sender.get("/t/", str(key)), None) | {"new_version": 1}
             link = stack.enter_context(closing(sender.database.connect()))
-            assert link.begin(Step(link.compile(queries.lock), params)).changed
+            assert link.begin(Step(link.statement("lock"), params)).changed
             rivals[str(key)] = stack.enter_context(open_store(url, timeout=20))
         for key, rival in rivals.items():
             rival.put([Draft(["/t/"], key, b"2")])

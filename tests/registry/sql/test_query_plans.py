@@ -5,11 +5,13 @@ from contextlib import closing
 
 from psycopg.sql import Literal
 
+from distrib.registry.sql.claims import Fence
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.database import Database
-from distrib.registry.sql.connections.link import Statement, Step
+from distrib.registry.sql.connections.link import Step
 from distrib.registry.sql.migrate import migrate
-from distrib.registry.sql.store import Fence, SqlStore
+from distrib.registry.sql.statements import Statement
+from distrib.registry.sql.store import SqlStore
 from distrib.registry.sql.wakeups import Wakeups
 from distrib.registry.store import FOREVER, Draft
 from support.servers.poolers import PgBouncer

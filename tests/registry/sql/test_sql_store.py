@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from distrib.registry.sql.store import Fence
+from distrib.registry.sql.claims import Fence
 from distrib.registry.sql.wakeups import Wake
 from distrib.registry.store import Draft
 

@@ -10,8 +10,9 @@ from distrib import Registry
 from distrib.config import Config
 from distrib.errors import ConfigError, RegisterError
 from distrib.registry.sql.connections.address import Address
-from distrib.registry.sql.connections.link import Statement, Step, link_class
+from distrib.registry.sql.connections.link import Step, link_class
 from distrib.registry.sql.migrate import migrate
+from distrib.registry.sql.statements import Statement
 from distrib.registry.sql.store import SqlStore
 from support.configs import write_toml
 from support.modx import create_tables

@@ -20,15 +20,15 @@ def command(sql: bool, since: int | None, as_json: bool) -> None:
     config = load_config()
     from distrib.registry.sql.connections.address import Address
     from distrib.registry.sql.migrate import migrate, migration_sql
-    from distrib.registry.sql.schema import VERSION
+    from distrib.registry.sql.versions import CURRENT
 
     Address.from_config(config)  # checks the URL, with an error that names where it was set
-    if since is not None and not 0 <= since <= VERSION:
-        raise UsageError(f"--since takes the number in the table distrib_schema, up to {VERSION}")
+    if since is not None and not 0 <= since <= CURRENT:
+        raise UsageError(f"--since takes the number in the table distrib_schema, up to {CURRENT}")
     if sql:
         script = migration_sql(config.url, config.folder, since or 0)
         print_json({"sql": script}) if as_json else click.echo(script, nl=False)
         return
     changed = migrate(config.url, config.folder)
-    line = f"Migrated to schema {VERSION}." if changed else "The tables are up to date."
-    print_outcome(as_json, {"schema": VERSION, "changed": changed}, line)
+    line = f"Migrated to schema {CURRENT}." if changed else "The tables are up to date."
+    print_outcome(as_json, {"schema": CURRENT, "changed": changed}, line)

@@ -20,6 +20,8 @@ _POOLED = "a pooler passes no wake-ups on"
 #: An agent that has given up its connection keeps one again only with this many to spare.
 #: Otherwise the agents of a fleet at the limit would keep taking them from each other.
 _MARGIN = 4
+#: A pooler's idle client holds none of the server's connections.
+_LINGER, _POOLED_LINGER = 0.05, 5
 
 
 class Connection:
@@ -49,6 +51,11 @@ class Connection:
         """Whether the connection for queries stays open while the agent is idle."""
         wakeups = self._wakeups
         return not (self._why_polling or wakeups.broker) and wakeups.server is self._database
+
+    @property
+    def linger(self) -> float:
+        """How long one that is not kept stays open for a running command's result."""
+        return _POOLED_LINGER if self._database.address.is_pooled else _LINGER
 
     @property
     def _never_woken(self) -> bool:

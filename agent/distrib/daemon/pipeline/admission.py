@@ -21,12 +21,12 @@ class Admission:
         self._me = me
         self._journal = journal
 
-    def admit(self, delivery: Delivery) -> Verdict:
-        """It must have been opened."""
+    def admit(self, delivery: Delivery, is_answered: bool = False) -> Verdict:
+        """It must have been opened. `is_answered` says that a task of its id has a result."""
         try:
             if delivery.flaw:
                 raise UsageError(delivery.flaw)
-            if self._is_copied_task(delivery):
+            if self._is_copied_task(delivery, is_answered):
                 return Discard(delivery, "it is a copy of a task, or has been answered before")
             if recalled := self.recall(delivery):
                 return recalled
@@ -53,12 +53,11 @@ class Admission:
             return Answered(delivery, delivery.result("interrupted", _CRASHED))
         return None
 
-    def _is_copied_task(self, delivery: Delivery) -> bool:
+    def _is_copied_task(self, delivery: Delivery, is_answered: bool) -> bool:
         command = delivery.command
         if not (command and command.is_task and command.id == delivery.id):
             return False
-        # Another worker may have run it, which this node's journal cannot tell.
-        return command.queue != delivery.queue or self._store.results.count(command.id) > 0
+        return command.queue != delivery.queue or is_answered
 
     def _authorise(self, delivery: Delivery) -> Runnable:
         if command := delivery.command:

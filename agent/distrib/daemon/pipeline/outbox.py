@@ -1,6 +1,7 @@
 """Results on their way to the register. They wait here, and in the journal, while it is away."""
 
 import math
+import time
 
 from distrib.common.durations import micros
 from distrib.daemon.loop.part import Part
@@ -10,8 +11,11 @@ from distrib.daemon.node.journal import Journal, JournalEntry
 from distrib.daemon.pipeline.delivery import Answered, Delivery, Discard
 from distrib.fleet.model.results import Result
 from distrib.fleet.store import FleetStore
+from distrib.registry.store import Message
 
-_BATCH = 100
+_BATCH = 200
+#: How long a result that may wait does so, to share a write with later ones.
+_PATIENCE = 0.1
 
 
 class Outbox(Part):
@@ -27,6 +31,7 @@ class Outbox(Part):
         self._answers: dict[Answered, JournalEntry | None] = {}
         self._discards: list[Discard] = []
         self._unlogged: list[tuple[Delivery, Result, dict[str, object]]] = []
+        self._store_at = math.inf
         self.answered = 0
 
     @property
@@ -35,9 +40,9 @@ class Outbox(Part):
 
     @property
     def due_at(self) -> float:
-        return 0 if self._answers or self._discards else math.inf
+        return 0 if self._discards else self._store_at
 
-    def add(self, answered: Answered) -> None:
+    def add(self, answered: Answered, may_wait: bool = False) -> None:
         delivery, result, runnable = answered.delivery, answered.result, answered.runnable
         result.warning, entry = self._me.config_warning, None
         # One that never started is journaled too: a failover may bring its message back, and it
@@ -51,6 +56,7 @@ class Outbox(Part):
             entry = JournalEntry(delivery.journal_name, delivery.id, due, result)
             self._journal.record(entry)
         self._answers[answered] = entry
+        self._store_at = min(self._store_at, time.monotonic() + _PATIENCE) if may_wait else 0
 
     def discard(self, discard: Discard) -> None:
         self._discards.append(discard)
@@ -58,6 +64,10 @@ class Outbox(Part):
     def log(self, delivery: Delivery, result: Result, **fields: object) -> None:
         """It is written after the turn, so that the sender does not wait for the log."""
         self._unlogged.append((delivery, result, fields))
+
+    def on_heartbeat(self) -> None:
+        if self._answers:
+            self._store_at = 0
 
     def run(self) -> None:
         while self._discards:
@@ -67,22 +77,40 @@ class Outbox(Part):
                 self.log(delivery, delivery.result("rejected", reason))
             self._discards.pop()
             delivery.source.forget(delivery, removed)
-        if self._answers:
+        if self._answers and self._store_at <= time.monotonic():
             self._store_batch()
 
     def _store_batch(self) -> None:
-        def is_claimed(answered: Answered) -> bool:
-            return answered.delivery.message.owner == self._me.incarnation
-
         # A claim was fenced when it was made, so its result needs no fence. An unclaimed one needs
         # no flush: if the result is lost, its message is back in the inbox and is answered again.
-        claimed = is_claimed(next(iter(self._answers)))
-        batch = [it for it in self._answers if is_claimed(it) == claimed][:_BATCH]
+        claimed = next(iter(self._answers)).delivery.message.owner == self._me.incarnation
+        batch = self._batch(claimed)
         durable = claimed or any(it.delivery.source.flushes_results for it in batch)
-        rows = [(it.delivery.message, it.result, self._keep_until(it.delivery)) for it in batch]
-        settled = self._store.messages.settle(rows, None if claimed else self._me.holder, durable)
+        holder = None if claimed else self._me.holder
+        settled = self._store.messages.settle(self._rows(batch), holder, durable)
+        self._conclude_all(batch, settled, durable)
+
+    def store_with_claim(self, delivery: Delivery, lease: float) -> bool:
+        """Claims a task that nobody has, in the commit that stores the results before it."""
+        batch, until = self._batch(claimed=True), self._store.now() + micros(lease)
+        settled, claimed = self._store.messages.settle_and_claim(
+            self._rows(batch), delivery.message, self._me.holder, until, delivery.deadline
+        )
+        delivery.message = claimed or delivery.message
+        self._conclude_all(batch, settled, durable=True)
+        return claimed is not None
+
+    def _batch(self, claimed: bool) -> list[Answered]:
+        me = self._me.incarnation
+        return [it for it in self._answers if (it.delivery.message.owner == me) == claimed][:_BATCH]
+
+    def _rows(self, batch: list[Answered]) -> list[tuple[Message, Result, int]]:
+        return [(it.delivery.message, it.result, self._keep_until(it.delivery)) for it in batch]
+
+    def _conclude_all(self, batch: list[Answered], settled: list[bool], durable: bool) -> None:
         for answered, is_settled in zip(batch, settled, strict=True):
             self._conclude(answered, is_settled, durable)
+        self._store_at = 0 if self._answers else math.inf
 
     def _conclude(self, answered: Answered, is_settled: bool, durable: bool) -> None:
         delivery, result, command = answered.delivery, answered.result, answered.delivery.command

@@ -43,9 +43,8 @@ class Pipeline:
         # What has begun cannot expire, and its lease is renewed even if the node has lost its id.
         deadline, fenced = FOREVER if begun else delivery.deadline, not (begun and lease)
         claimed = messages.claim(message, self.me.holder, hide_until, deadline, fenced)
-        # An earlier try may have committed after its connection was given up. A first claim on a
-        # task is not looked into: it usually fails because another worker was quicker.
-        if claimed is None and (message.owner or not lease):
+        # An earlier try may have committed after its connection was given up.
+        if claimed is None:
             found = messages.reread(message)
             if found and found.owner == self.me.incarnation and found.version != message.version:
                 delivery.message = found

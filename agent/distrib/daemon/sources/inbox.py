@@ -87,7 +87,7 @@ class InboxSource(Source):
         elif hint[:1] == b"{" and (ping := self._ping_in(hint)):
             if not self.backlog.find(ping.delivery.id):
                 self.accept(ping)
-        elif hint != commands.TASK_HINT:
+        elif hint not in (commands.TASK_HINT, commands.TASKS_HINT):
             self.on_register_poll()
 
     def on_config(self) -> None:

@@ -3,18 +3,19 @@
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from distrib.common.backoff import backoff
 from distrib.common.durations import micros
 from distrib.daemon.pipeline.delivery import Answered, Delivery, Runnable, Source, Verdict
 from distrib.daemon.pipeline.pipeline import Pipeline
+from distrib.daemon.sources.batch import TaskBatch
 from distrib.fleet.control.outages import GAP
-from distrib.fleet.model.commands import KILL_HINT, TASK_HINT
+from distrib.fleet.model.commands import BURST_WINDOW, KILL_HINT, TASK_HINT, TASKS_HINT
 from distrib.registry.store import Message
 
-#: After losing a race, a worker picks among this many, so that workers fall out of step.
+#: After losing a race, a worker picks among this many more, so that workers fall out of step.
 _SPREAD = 16
 _LONGEST_BACKOFF = 300
 
@@ -26,7 +27,10 @@ class QueueSource(Source):
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._store, self._me = pipeline, pipeline.store, pipeline.me
+        #: The tasks that are in the pipeline, and those of them that have no result yet.
         self._held: dict[str, Verdict] = {}
+        self._active: dict[str, Delivery] = {}
+        self._batch = TaskBatch(pipeline, self._admit)
         #: The running tasks whose lease has run out, and that another worker has taken.
         self._overtaken: set[Delivery] = set()
         #: The failed attempts that go back into their queues, each for this many seconds.
@@ -36,27 +40,32 @@ class QueueSource(Source):
         self._lost_a_race = self._kills_due = self._was_away = self._was_rewound = False
         self._recall_due = True
         self._turns = 0
-        self._take_at = self._resting_until = 0.0
+        self._take_at = self._resting_until = self._burst_ends = 0.0
         self._distrust_leases_until = time.monotonic() + self._me.lease
 
     @property
     def _room(self) -> int:
-        return self._me.settings.concurrency - len(self._held)
+        return self._me.settings.concurrency - len(self._active)
 
     @property
     def has_unstored(self) -> bool:
-        return bool(self._retries)
+        return bool(self._retries) or self._batch.ends_at < math.inf
 
     @property
     def due_at(self) -> float:
-        if self._retries:
+        if self._retries or (self._batch.waiting and self._room > 0):
             return 0
-        return max(self._take_at, self._resting_until) if self._room > 0 else math.inf
+        if self._batch.ends_at < math.inf or self._room <= 0:
+            return self._batch.ends_at
+        return max(self._take_at, self._resting_until)
 
     def on_hint(self, hint: bytes) -> None:
         if hint in (TASK_HINT, KILL_HINT):
             self._take_at = 0
             self._kills_due |= hint == KILL_HINT
+        elif hint == TASKS_HINT:
+            self._burst_ends = time.monotonic() + BURST_WINDOW
+            self._take_at = min(self._take_at, self._burst_ends)
 
     def on_register_poll(self) -> None:
         self.on_hint(KILL_HINT)
@@ -65,9 +74,12 @@ class QueueSource(Source):
         self._was_away = True
 
     def on_config(self) -> None:
-        for key, verdict in list(self._held.items()):
-            if self._pipeline.lanes.withdraw(verdict.delivery):
-                del self._held[key]
+        self._batch.end()
+        for delivery in list(self._active.values()):
+            if self._pipeline.lanes.withdraw(delivery):
+                del self._held[delivery.id], self._active[delivery.id]
+                if self._is_reserved(delivery):
+                    self._batch.end(delivery.message)
         self._take_at = 0
 
     def on_join(self, rewound: bool) -> None:
@@ -83,7 +95,9 @@ class QueueSource(Source):
             # The register may be an older copy now, and only another worker may be able to tell.
             self._rest(others_are_back := GAP * self._me.settings.heartbeat)
             self._distrust_leases_until = time.monotonic() + others_are_back + self._me.lease
-        for delivery in self._claimed():
+        # Finished tasks are settled in this turn. They need a claim only if a rewind has lost it.
+        held = [it.delivery for it in self._held.values()]
+        for delivery in self._claimed(held if self._was_rewound else self._active.values()):
             self._renew(delivery)
         if self._recall_due:
             self._recall()
@@ -95,9 +109,12 @@ class QueueSource(Source):
         self._resting_until = max(self._resting_until, time.monotonic() + seconds)
         self.on_config()
 
-    def _claimed(self) -> list[Delivery]:
-        deliveries = (it.delivery for it in self._held.values())
+    def _claimed(self, deliveries: Iterable[Delivery]) -> list[Delivery]:
         return [it for it in deliveries if it.message.owner == self._me.incarnation]
+
+    def _is_reserved(self, delivery: Delivery) -> bool:
+        """Whether it was claimed in a batch, and no attempt has been counted yet."""
+        return delivery.message.owner == self._me.incarnation and not delivery.message.attempts
 
     def _renew(self, delivery: Delivery) -> None:
         if self._was_rewound and (found := self._store.messages.reread(delivery.message)):
@@ -123,41 +140,63 @@ class QueueSource(Source):
             self._retry(*self._retries[-1])
             self._retries.pop()
         if self._kills_due:
-            claimed = [(it, self._store.messages.reread(it.message)) for it in self._claimed()]
-            self._pipeline.lanes.kill({it for it, found in claimed if found and found.kill})
+            self._heed_kills()
             self._kills_due = False
-        if self.due_at <= time.monotonic() and not self.draining:
+        if self.draining or time.monotonic() >= self._batch.ends_at:
+            self._batch.give_back()
+            self._take_at = 0
+        if not (self._batch.waiting or self.draining) and self.due_at <= time.monotonic():
             self._take()
+        while self._batch.waiting and self._room > 0:
+            self._accept(self._batch.pop())
+
+    def _heed_kills(self) -> None:
+        waiting = self._claimed(it.delivery for it in self._batch.waiting)
+        running = self._claimed(self._active.values())
+        killed = self._store.messages.killed([it.message for it in (*running, *waiting)])
+        self._pipeline.lanes.kill({it for it in running if it.id in killed})
+        if any(it.id in killed for it in waiting):
+            self._batch.end()
 
     def _take(self) -> None:
-        queues, take_at = self._me.settings.queues, math.inf
+        queues = self._me.settings.queues
+        take_at = self._burst_ends if time.monotonic() < self._burst_ends else math.inf
         self._turns += 1  # so that a long queue starves no other
         for number in range(len(queues)):
+            if self._room <= 0 or self._batch.waiting:
+                return
             queue = queues[(self._turns + number) % len(queues)]
             began = self._store.now()  # a task may become ready between the two reads
-            self._take_from(queue)
-            if self._room <= 0:
-                return
-            if (ready_at := self._store.messages.next_task_at(queue, began)) is not None:
+            if not self._take_from(queue):
+                take_at = 0
+            elif (ready_at := self._store.messages.next_task_at(queue, began)) is not None:
                 take_at = min(take_at, time.monotonic() + (ready_at - self._store.now()) / 1e6)
         self._take_at = take_at
 
-    def _take_from(self, queue: str) -> None:
-        wanted = self._room + _SPREAD * self._lost_a_race
-        found = list(islice(self._ready(queue, wanted), wanted))
-        if self._lost_a_race:
-            random.shuffle(found)
+    def _take_from(self, queue: str) -> bool:
+        """Returns whether it has left no task that is ready."""
+        size = max(self._room, self._batch.size())
+        wanted = size + max(_SPREAD, size) * self._lost_a_race
+        ready = list(islice(self._ready(queue, wanted), wanted))
+        start = random.randint(0, max(len(ready) - size, 0))
+        found = [Delivery(self, it, self._me.id, queue) for it in ready[start : start + size]]
         self._lost_a_race = False
-        for message in found[: self._room]:
-            delivery = Delivery(self, message, self._me.id, queue).open(self._store)
-            verdict = self._admit(delivery)
-            if isinstance(verdict, Runnable) and delivery.ready_at > self._store.now():
-                self._store.messages.release(message, delivery.ready_at)  # its row came early
-            else:
-                self._accept(verdict)
+        if len(found) > self._room and (taken := self._batch.suitable(found)):
+            for lost in self._batch.fill(taken):
+                self._note_loss(lost)
+        else:
+            taken = [it.open(self._store) for it in found[: self._room]]
+            for verdict in self._admit(taken):
+                delivery = verdict.delivery
+                if isinstance(verdict, Runnable) and delivery.ready_at > self._store.now():
+                    # Its row came early.
+                    self._store.messages.release(delivery.message, delivery.ready_at)
+                else:
+                    self._accept(verdict)
+        return len(taken) == len(ready) < wanted and not self._lost_a_race
 
     def _ready(self, queue: str, wanted: int) -> Iterator[Message]:
-        size, after = wanted + len(self._held) + 1, ""
+        size, after = wanted + len(self._active) + 1, ""
         while page := self._store.messages.ready_tasks(queue, after, size):
             # After an outage or a step of the clock, all leases seem to have run out.
             stepped = self._store.clock_stepped_at + self._me.lease
@@ -172,13 +211,19 @@ class QueueSource(Source):
                 size *= 2
             after = page[-1].key
 
-    def _admit(self, delivery: Delivery) -> Verdict:
+    def _admit(self, deliveries: list[Delivery]) -> list[Verdict]:
+        # Another worker may have run one, which this node's journal cannot tell.
+        answered = self._store.results.having_any([it.id for it in deliveries])
+        return [self._judge(it, it.id in answered) for it in deliveries]
+
+    def _judge(self, delivery: Delivery, is_answered: bool) -> Verdict:
         message = delivery.message
-        if message.attempts and self._store.rollouts.stopped(delivery.id):
+        # A cancel leaves the row alone while a worker has it. Each worker changes `ready_at`.
+        if (message.attempts or message.ready_at) and self._store.rollouts.stopped(delivery.id):
             message.kill = True
-        verdict = self._pipeline.admission.admit(delivery)
+        verdict = self._pipeline.admission.admit(delivery, is_answered)
         if isinstance(verdict, Runnable) and message.kill:
-            reason = "it was cancelled between two attempts"
+            reason = "it was cancelled" + " between two attempts" * bool(message.attempts)
             return Answered(delivery, delivery.result("cancelled", reason))
         if isinstance(verdict, Answered) and verdict.abandoned:
             # The result names the worker that had it, not the one that found it abandoned.
@@ -191,19 +236,29 @@ class QueueSource(Source):
 
     def _accept(self, verdict: Verdict) -> None:
         self._held[verdict.delivery.id] = verdict
+        self._active[verdict.delivery.id] = verdict.delivery
         # Tasks have no order among them, so each has a lane of its own unless its handler has one.
         self._pipeline.enter(verdict, default_lane=f"task {verdict.delivery.id}")
 
     def claim(self, runnable: Runnable, now: int) -> bool:
-        return self._pipeline.claim(runnable.delivery, self._me.lease)
+        delivery = runnable.delivery
+        if not delivery.message.owner:
+            return self._pipeline.outbox.store_with_claim(delivery, self._me.lease)
+        return self._is_reserved(delivery) or self._pipeline.claim(delivery, self._me.lease)
 
     def finish(self, answered: Answered) -> None:
         delivery, runnable = answered.delivery, answered.runnable
+        del self._active[delivery.id]
+        self._batch.note_finish()
+        if self._is_reserved(delivery):
+            delivery.message.attempts = 1
         if runnable and runnable.handler.repeatable and delivery in self._overtaken:
             self.forget(delivery, is_settled=False)  # the other worker answers it
             return
         if (pause := self._pause_before_retry(answered)) is None:
-            self._pipeline.outbox.add(answered)
+            # If the result of a repeatable one is lost with its worker, the task is only repeated.
+            may_wait = bool(self._batch.waiting and runnable and runnable.handler.repeatable)
+            self._pipeline.outbox.add(answered, may_wait)
         else:
             self._retries.append((answered, pause))
         self._pipeline.outbox.log(
@@ -218,6 +273,7 @@ class QueueSource(Source):
         if result.status == "failed" and not result.started:
             # This worker cannot write its journal, and would fail the whole queue in no time.
             self._resting_until = max(self._resting_until, time.monotonic() + self._me.lease)
+            self._batch.end()
             return 0
         if not runnable.handler.repeatable or result.status not in (
             "failed",
@@ -236,12 +292,16 @@ class QueueSource(Source):
         else:
             ready_at = self._store.now() + micros(pause)
             self.forget(delivery, self._store.messages.release(delivery.message, ready_at))
+            self._take_at = 0
 
     def forget(self, delivery: Delivery, is_settled: bool) -> None:
         self._held.pop(delivery.id, None)
+        self._active.pop(delivery.id, None)
         self._overtaken.discard(delivery)
         if not is_settled:
-            self._lost_a_race = True
-            # An agent that has lost its id fails every claim, and would try it again at once.
-            self._refused.add(delivery.message.version)
-        self._take_at = 0
+            self._note_loss(delivery.message)
+
+    def _note_loss(self, message: Message) -> None:
+        self._lost_a_race, self._take_at = True, 0
+        # An agent that has lost its id fails every claim, and would try it again at once.
+        self._refused.add(message.version)

@@ -22,9 +22,11 @@ INLINE_BYTES = 2000
 #: The arguments, and as much again for the selector and the rest.
 ENVELOPE_BYTES = 2 * limits.BODY_BYTES
 
-#: What a wake-up may say: a task is ready, a command must be ended, more commands are coming.
-TASK_HINT, KILL_HINT, BURST_HINT = b"task", b"kill", b"burst"
-#: For how many seconds after a `BURST_HINT` the sender may commit without another wake-up.
+#: What a wake-up may say: a task is ready, or a command must be ended.
+TASK_HINT, KILL_HINT = b"task", b"kill"
+#: Or it gives notice that more commands, or more tasks, are coming.
+BURST_HINT, TASKS_HINT = b"burst", b"tasks"
+#: For how many seconds after such a notice the sender may commit without another wake-up.
 BURST_WINDOW = 0.03
 
 Kind = Literal["broadcast", "queue", "retained", "local"]

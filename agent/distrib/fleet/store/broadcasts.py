@@ -60,9 +60,9 @@ class BroadcastStore(Section):
         if within is not None:
             self._sql.put_within(within, new)
             return True
-        wake, began = self.bursts.choose(wake), time.monotonic()
-        if stored := self._sql.put_new(new, replacing, wake, parcels[0].replaced):
-            self.bursts.sent(wake, began)
+        chosen, began = self.bursts.choose(wake), time.monotonic()
+        if stored := self._sql.put_new(new, replacing, chosen, parcels[0].replaced):
+            self.bursts.sent(wake, chosen, began)
         return stored
 
     def commit_local(self, record: Record, incarnation: str, tick: Tick | None) -> Message | None:

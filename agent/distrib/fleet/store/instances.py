@@ -18,7 +18,8 @@ from distrib.fleet.model.instances import (
 from distrib.fleet.store import topics
 from distrib.fleet.store.section import Section, decode
 from distrib.registry.messages.keys import LAST_TIME
-from distrib.registry.sql.store import SMALL_BYTES, Fence
+from distrib.registry.sql.claims import Fence
+from distrib.registry.sql.store import SMALL_BYTES, SqlStore
 from distrib.registry.store import Draft, Message
 
 _WORKERS_PAGE = 32
@@ -30,9 +31,16 @@ def fence(instance: str, incarnation: str) -> Fence:
 
 
 class InstanceStore(Section):
+    def __init__(self, sql: SqlStore) -> None:
+        super().__init__(sql)
+        #: By its body, each registration of the last read of the whole fleet. Few ever change.
+        self._known: dict[bytes | None, Registration] = {}
+
     def all(self) -> list[Instance]:
         """In the order of their ids, the expired ones too."""
-        return self._decode(self._sql.scan_gently(topics.INSTANCES))
+        found = self._decode(self._sql.scan_gently(topics.INSTANCES))
+        self._known = {it.message.body: it.registration for it in found}
+        return found
 
     def count(self) -> int:
         return self._sql.count(topics.INSTANCES)
@@ -87,9 +95,11 @@ class InstanceStore(Section):
         return name
 
     def _decode(self, messages: Iterable[Message]) -> list[Instance]:
-        now = self._sql.now()
+        now, known = self._sql.now(), self._known.get
         found = [
-            as_instance(it, body, now) for it in messages if (body := decode(it, Registration))
+            as_instance(it, body, now)
+            for it in messages
+            if (body := known(it.body) or decode(it, Registration))
         ]
         # An expiry shows that an ephemeral node has gone only if another node's heartbeat got
         # through after it. Otherwise the register may have been away, or its clock may have jumped.

@@ -13,12 +13,14 @@ from distrib.fleet.store.results import ResultStore, result_draft
 from distrib.fleet.store.section import Section
 from distrib.registry.sql.base import LAST
 from distrib.registry.sql.store import Waiting, checksum_term
-from distrib.registry.store import FOREVER, Message
+from distrib.registry.store import FOREVER, Draft, Message
 
 __all__ = ["MessageStore", "Waiting", "checksum_term"]
 
 #: An agent's id and its incarnation. A write that names one fails once it has lost that id.
 Holder = tuple[str, str]
+#: Messages, each with its result and the time until which that is kept.
+Answers = Iterable[tuple[Message, Result, int]]
 
 
 class MessageStore(Section):
@@ -49,7 +51,7 @@ class MessageStore(Section):
         return Message(topics.inbox(name), command_id, None)
 
     def ready_tasks(self, queue: str, after: str, limit: int) -> list[Message]:
-        return self._sql.read(topics.queue(queue), after=after, limit=limit)
+        return self._sql.ready(topics.queue(queue), after, limit, commands.INLINE_BYTES)
 
     def in_queue(self, queue: str, ids: Sequence[str]) -> list[Message]:
         return self._sql.get_all([topics.queue(queue)], ids, most_bytes=0)
@@ -108,6 +110,23 @@ class MessageStore(Section):
         guard = fence(*holder) if fenced else None
         return self._sql.claim(message, holder[1], hide_until, deadline, guard)
 
+    def reserve(
+        self, tasks: Sequence[Message], holder: Holder, hide_until: int, claims: bool
+    ) -> dict[str, Message]:
+        """Hides the unchanged ones, and returns them by id. It counts no attempt."""
+        owner = holder[1] if claims else None
+        won = self._sql.hand_over(tasks, None, owner, hide_until, fence(*holder))
+        return {it.key: it for it in won}
+
+    def give_back(self, tasks: Sequence[Message], incarnation: str) -> None:
+        if returned := self._sql.hand_over(tasks, incarnation, None, self._sql.now()):
+            self._sql.wake([it.topic for it in returned], commands.TASK_HINT)
+
+    def killed(self, messages: Sequence[Message]) -> set[str]:
+        """The ids of those whose runs must be ended."""
+        places, ids = list({it.topic for it in messages}), [it.key for it in messages]
+        return {it.key for it in self._sql.get_all(places, ids, most_bytes=0) if it.kill}
+
     def release(self, task: Message, ready_at: int) -> bool:
         return self._sql.release(task, ready_at, commands.TASK_HINT)
 
@@ -121,13 +140,19 @@ class MessageStore(Section):
 
     def settle(
         self,
-        answers: Iterable[tuple[Message, Result, int]],
+        answers: Answers,
         holder: Holder | None = None,
         durable: bool = True,
     ) -> list[bool]:
-        """Replaces each unchanged message with its result, which is kept until the given time."""
-        drafts = [(it, result_draft(it.key, result, until)) for it, result, until in answers]
-        return self._sql.settle(drafts, holder and fence(*holder), durable)
+        """Replaces each unchanged message with its result."""
+        return self._sql.settle(_drafts(answers), holder and fence(*holder), durable)
+
+    def settle_and_claim(
+        self, answers: Answers, task: Message, holder: Holder, hide_until: int, deadline: int
+    ) -> tuple[list[bool], Message | None]:
+        """In one commit. The answers are for messages that `holder` has claimed."""
+        guard = fence(*holder)
+        return self._sql.settle_and_claim(_drafts(answers), task, hide_until, deadline, guard)
 
     def withdraw(self, record: Record, status: Status, reason: str) -> list[Message]:
         """Settles the command wherever it is unclaimed. Returns the claimed messages."""
@@ -145,6 +170,10 @@ class MessageStore(Section):
             ):
                 return [message for message in messages.values() if message.owner]
             addressees = list(messages)
+
+
+def _drafts(answers: Answers) -> list[tuple[Message, Draft]]:
+    return [(it, result_draft(it.key, result, until)) for it, result, until in answers]
 
 
 def _size(bodies: bool) -> int:

@@ -35,6 +35,11 @@ class ResultStore(Section):
     def count(self, command_id: str) -> int:
         return self._sql.count(topics.results(command_id))
 
+    def having_any(self, command_ids: Sequence[str]) -> set[str]:
+        """The commands that have a result."""
+        in_use = self._sql.topics_in_use([topics.results(it) for it in command_ids])
+        return set(map(topics.last_part, in_use))
+
     def answered(self, command_id: str) -> set[str]:
         return {it.key for it in self._sql.scan(topics.results(command_id), most_bytes=0)}
 

@@ -14,7 +14,7 @@ class Running(Struct):
     command: str
 
 
-class Node(Struct):
+class Node(Struct, gc=False):
     id: str
     state: State
     host: str

@@ -38,7 +38,7 @@ class Site(Database):
             prefix = ""
         if not re.fullmatch(r"[A-Za-z0-9_$-]{0,47}", prefix):
             raise ConfigError("the URL's prefix must be up to 47 letters, digits and _ - $")
-        zone = address.url.normalized_query.get("timezone", [None])[-1]
+        zone = dict(address.url.query).get("timezone")
         self._zone = _zone(zone)
         # With no zone given, backdate messages so that they are due in the site's zone too.
         self._backdating = timedelta(hours=0 if zone else 12)

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from distrib.common import limits
 from distrib.config import Config
-from distrib.registry.sql import queries
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.database import Database
-from distrib.registry.sql.connections.link import Link, Params, Query, Reply, Step
+from distrib.registry.sql.connections.link import Link, Params, Reply, Step
 from distrib.registry.sql.purges import PurgeTable
 from distrib.registry.sql.wakeups import Wake, Wakeups
 from distrib.registry.store import FOREVER, Draft, Listener, Message, Store
@@ -76,7 +75,7 @@ class BaseSqlStore(Store):
         return self.fresh_now()
 
     def fresh_now(self) -> int:
-        self._set_clock(told := int(self._one(queries.clock).rows[0][0]))
+        self._set_clock(told := int(self._one("clock").rows[0][0]))
         return told
 
     def _set_clock(self, told: int) -> None:
@@ -114,7 +113,7 @@ class BaseSqlStore(Store):
 
     def _begin_if_unchanged(self, link: Link, seen: Message) -> bool:
         params = self._at(seen, None) | {"new_version": new_version()}
-        if link.begin(Step(link.compile(queries.lock), params)).changed:
+        if link.begin(Step(link.statement("lock"), params)).changed:
             return True
         link.run([])
         return False
@@ -136,7 +135,7 @@ class BaseSqlStore(Store):
     ) -> list[Message]:
         params: Params = {"at_key": key, "after": after, "limit": limit, "most_bytes": most_bytes}
         variant = readable, key is not None, newest
-        return self._messages(topic, self._one(queries.select, *variant, in_topic=topic, **params))
+        return self._messages(topic, self._one("select", *variant, in_topic=topic, **params))
 
     def _messages(self, topic: str, reply: Reply) -> list[Message]:
         if reply.rows:
@@ -161,17 +160,17 @@ class BaseSqlStore(Store):
         is_bulk = len(messages) in _BULK and len({it.topic for it in messages}) == 1
         if is_bulk and self.database.address.kind == "mysql":
             return self.database.use(lambda link: self._remove_together(link, messages))
-        replies = self._each(queries.remove, (), [self._at(it, it.owner) for it in messages])
+        replies = self._each("remove", (), [self._at(it, it.owner) for it in messages])
         return [it for it, reply in zip(messages, replies, strict=True) if reply.changed]
 
     def _remove_together(self, link: Link, messages: Sequence[Message]) -> list[Message]:
         """Lock, then delete. One DELETE per message would cost MySQL a round trip each."""
 
-        def step(query: Query, some: Sequence[Message]) -> Step:
+        def step(query: str, some: Sequence[Message]) -> Step:
             keys = in_list("key", [it.key for it in some])
-            return Step(link.compile(query, len(keys)), self._at(some[0], None) | keys)
+            return Step(link.statement(query, len(keys)), self._at(some[0], None) | keys)
 
-        rows = link.begin(step(queries.lock_keys, messages)).rows
+        rows = link.begin(step("lock_keys", messages)).rows
         locked = {key: (int(version), owner) for key, version, owner in rows}
         won = []
         for it in messages:
@@ -180,11 +179,11 @@ class BaseSqlStore(Store):
                 if it.version in (None, version) or (it.owner and it.owner.encode() == owner):
                     won.append(it)
                     del locked[key]
-        link.run([step(queries.remove_keys, won)] if won else [])
+        link.run([step("remove_keys", won)] if won else [])
         return won
 
     def prune(self, limit: int = 1000, spare: str | None = None) -> int:
-        rows = self._one(queries.expired, **below(spare or LAST), limit=limit).rows
+        rows = self._one("expired", **below(spare or LAST), limit=limit).rows
         due = [
             Message(topic.decode(errors="replace"), key.decode(errors="replace"), None, int(seen))
             for topic, key, seen in rows
@@ -206,17 +205,17 @@ class BaseSqlStore(Store):
             "holder": holder,
         }
 
-    def _one(self, query: Query, *variant: int, durable: bool = True, **params: object) -> Reply:
+    def _one(self, query: str, *variant: int, durable: bool = True, **params: object) -> Reply:
         params["in_register"] = self.name
         return self.database.use(
-            lambda link: link.run([Step(link.compile(query, *variant), params)], durable)[0]
+            lambda link: link.run([Step(link.statement(query, *variant), params)], durable)[0]
         )
 
     def _each(
-        self, query: Query, variant: tuple[bool, ...], rows: list[Params], durable: bool = True
+        self, query: str, variant: tuple[bool, ...], rows: list[Params], durable: bool = True
     ) -> list[Reply]:
         def run(link: Link) -> list[Reply]:
-            statement = link.compile(query, *variant)
+            statement = link.statement(query, *variant)
             return link.run([Step(statement, params) for params in rows], durable)
 
         return self.database.use(run) if rows else []

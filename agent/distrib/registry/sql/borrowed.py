@@ -11,7 +11,8 @@ import sqlalchemy as sa
 
 from distrib.errors import UsageError
 from distrib.registry.sql.connections.database import Database
-from distrib.registry.sql.connections.link import Link
+from distrib.registry.sql.connections.link import Step
+from distrib.registry.sql.statements import Statement
 
 #: One value that tells databases apart, and that any login may read.
 _IDENTITY = {
@@ -93,11 +94,8 @@ class Borrower:
         return identity == self._identity
 
     def _ask_own(self, statement: str) -> str:
-        return _text(self._database.use(lambda link: link.one(_plain, statement)).rows[0][0])
-
-
-def _plain(link: type[Link], statement: str) -> sa.TextClause:
-    return sa.text(statement)
+        step = Step(Statement(statement), {})
+        return _text(self._database.use(lambda link: link.run([step]))[0].rows[0][0])
 
 
 def _ask(within: Any, statement: str) -> str:

@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 
 from distrib.errors import SetupError
 from distrib.registry.forks import fork_safe_lock
-from distrib.registry.sql import schema
+from distrib.registry.sql import schema, versions
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.failures import failure
 from distrib.registry.sql.connections.link import link_class
@@ -45,7 +45,7 @@ def migrate(url: str, folder: Path | None = None) -> bool:
             lock = connection.exec_driver_sql(link.migration_lock)
             if address.kind == "mysql" and not lock.scalar():  # GET_LOCK gives up without an error
                 raise failure(address, "another migration is still running", SetupError)
-            if _version(connection) >= schema.VERSION:
+            if _version(connection) >= versions.CURRENT:
                 return False
             _upgrade(connection=connection)
             return True

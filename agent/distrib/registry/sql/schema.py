@@ -4,9 +4,6 @@ import sqlalchemy as sa
 
 from distrib.registry.store import FOREVER
 
-VERSION = 2
-#: The oldest that can be used, and the first with the table of purges.
-OLDEST, PURGES_SINCE = 1, 2
 _ZERO = sa.text("0")
 version_table = sa.table("distrib_schema", sa.column("version_num"))
 

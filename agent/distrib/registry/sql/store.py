@@ -5,14 +5,14 @@ from itertools import product
 from typing import NamedTuple
 
 from msgspec.json import encode
-from msgspec.structs import replace
 
 from distrib.common import limits
 from distrib.registry.messages.keys import LAST_TIME
-from distrib.registry.sql import queries
-from distrib.registry.sql.base import LAST, BaseSqlStore, below, in_list, new_version
+from distrib.registry.sql.base import LAST, below, in_list
+from distrib.registry.sql.claims import ClaimingStore, Fence
 from distrib.registry.sql.connections.failures import DuplicateKeyError
 from distrib.registry.sql.connections.link import Link, Params, Reply, Step
+from distrib.registry.sql.statements import CHECKSUM_MASK
 from distrib.registry.sql.wakeups import Wake
 from distrib.registry.store import FOREVER, Draft, Message
 
@@ -23,14 +23,6 @@ SMALL_BYTES = 4096
 _LARGE_AT_ONCE = 16
 
 
-class Fence(NamedTuple):
-    """Lets a write through only while the message at this topic and key has this owner."""
-
-    fence_topic: str
-    fence_key: str
-    fence_owner: str
-
-
 class Waiting(NamedTuple):
     messages: int
     #: When the one that has waited longest became ready.
@@ -38,10 +30,10 @@ class Waiting(NamedTuple):
 
 
 def checksum_term(version: int | None, kill: bool) -> int:
-    return ((version or 0) & queries.CHECKSUM_MASK) + kill + 1
+    return ((version or 0) & CHECKSUM_MASK) + kill + 1
 
 
-class SqlStore(BaseSqlStore):
+class SqlStore(ClaimingStore):
     def put_new(
         self,
         new: Sequence[Draft],
@@ -74,6 +66,10 @@ class SqlStore(BaseSqlStore):
         start = after or (LAST if newest else "")
         return self._select(topic, False, None, start, limit, most_bytes, newest)
 
+    def ready(self, topic: str, after: str, limit: int, most_bytes: int) -> list[Message]:
+        """`read`, with a limit on the bodies."""
+        return self._select(topic, True, None, after, limit, most_bytes)
+
     def scan_gently(self, topic: str, most_bytes: int = limits.BODY_BYTES) -> Iterator[Message]:
         """All that `scan` finds, with only a few of the large bodies in memory at a time."""
         return self.completed(self.scan(topic, most_bytes=SMALL_BYTES), topic, most_bytes)
@@ -103,12 +99,12 @@ class SqlStore(BaseSqlStore):
             return []
         if self.database.address.kind == "postgres":
             lists: Params = {"topics": encode(topics), "keys": encode(keys)}
-            reply = self._one(queries.select_listed, most_bytes=most_bytes, **lists)
+            reply = self._one("select_listed", most_bytes=most_bytes, **lists)
             return self._with_topics(reply)
         found = []
         for some_topics, some_keys in product(_lists("topic", topics), _lists("key", keys)):
             sizes, lists = (len(some_topics), len(some_keys)), some_topics | some_keys
-            reply = self._one(queries.select_among, *sizes, most_bytes=most_bytes, **lists)
+            reply = self._one("select_among", *sizes, most_bytes=most_bytes, **lists)
             found += self._with_topics(reply)
         return found
 
@@ -122,35 +118,33 @@ class SqlStore(BaseSqlStore):
     def scan_prefix(self, topic: str, prefix: str) -> list[Message]:
         """Like `scan`, of the keys that start with `prefix` and are longer, in any order."""
         params: Params = below(prefix) | {"in_topic": topic, "most_bytes": limits.BODY_BYTES}
-        return self._messages(topic, self._one(queries.select_between, **params))
+        return self._messages(topic, self._one("select_between", **params))
 
     def scan_touched(self, topic: str, since: int) -> list[Message]:
         """Like `scan`, of what has been written since then, and without bodies."""
-        reply = self._one(queries.select_touched, in_topic=topic, since=since, most_bytes=0)
+        reply = self._one("select_touched", in_topic=topic, since=since, most_bytes=0)
         return self._messages(topic, reply)
 
     def checksum(self, topic: str, before: int) -> int:
         """The sum of `checksum_term` over the messages that were last written before then."""
-        return int(self._one(queries.checksum, in_topic=topic, before=before).rows[0][0] or 0)
+        return int(self._one("checksum", in_topic=topic, before=before).rows[0][0] or 0)
 
     def keys_containing(
         self, topic: str, part: bytes, after: str = "", limit: int = FOREVER
     ) -> list[str]:
         """The keys of the messages whose bodies contain `part`, in order."""
-        reply = self._one(
-            queries.keys_containing, in_topic=topic, part=part, after=after, limit=limit
-        )
+        reply = self._one("keys_containing", in_topic=topic, part=part, after=after, limit=limit)
         return [key.decode(errors="replace") for (key,) in reply.rows]
 
     def topics_below(self, parent: str, after: str, limit: int) -> list[str]:
         """The topic of each of the next `limit` messages below `parent`, in order."""
         params: Params = below(parent) | {"first": after or parent, "limit": limit}
-        rows = self._one(queries.topics_in_order, **params).rows
+        rows = self._one("topics_in_order", **params).rows
         return [topic.decode(errors="replace") for (topic,) in rows]
 
     def next_ready(self, topic: str, since: int | None = None) -> int | None:
         """The first time after `since`, or from now on, at which a message becomes readable."""
-        ((ready_at,),) = self._one(queries.next_ready, in_topic=topic, since=since).rows
+        ((ready_at,),) = self._one("next_ready", in_topic=topic, since=since).rows
         return None if ready_at is None else int(ready_at)
 
     def walk(
@@ -167,32 +161,41 @@ class SqlStore(BaseSqlStore):
             after = found[-1].key
 
     def count(self, topic: str) -> int:
-        return int(self._one(queries.count, in_topic=topic).rows[0][0])
+        return int(self._one("count", in_topic=topic).rows[0][0])
+
+    def topics_in_use(self, topics: Sequence[str]) -> list[str]:
+        """Those that hold a message."""
+        if topics and self.database.address.kind == "postgres":
+            replies = [self._one("listed_in_use", topics=encode(topics))]
+        else:
+            lists = _lists("topic", topics)
+            replies = [self._one("in_use_among", len(it), **it) for it in lists]
+        return [topic.decode(errors="replace") for it in replies for (topic,) in it.rows]
 
     def count_below(self, parent: str) -> dict[str, int]:
         """How many messages each topic below `parent` holds."""
-        rows = self._one(queries.count_by_topic, **below(parent)).rows
+        rows = self._one("count_by_topic", **below(parent)).rows
         return {topic.decode(errors="replace"): int(count) for topic, count in rows}
 
     def waiting_below(self, parent: str, before: str = LAST) -> dict[str, Waiting]:
         """By topic, the messages that are ready and unclaimed, with keys below `before`."""
-        rows = self._one(queries.waiting_by_topic, **below(parent), before=before).rows
+        rows = self._one("waiting_by_topic", **below(parent), before=before).rows
         return {
             topic.decode(errors="replace"): Waiting(int(count), int(since))
             for topic, count, since in rows
         }
 
     def claimed_below(self, parent: str, most_bytes: int) -> list[Message]:
-        return self._with_topics(self._one(queries.claimed, **below(parent), most_bytes=most_bytes))
+        return self._with_topics(self._one("claimed", **below(parent), most_bytes=most_bytes))
 
     def topic_from_end(self, parent: str, skip: int) -> str | None:
         """The topic of the message that has `skip` others after it, below `parent`."""
-        rows = self._one(queries.topic_from_end, **below(parent), limit=1, skip=skip).rows
+        rows = self._one("topic_from_end", **below(parent), limit=1, skip=skip).rows
         return rows[0][0].decode(errors="replace") if rows else None
 
     def remove_topics(self, topics: Sequence[str]) -> None:
         rows = [{"in_register": self.name, "in_topic": topic} for topic in topics]
-        self._each(queries.remove_topic, (), rows)
+        self._each("remove_topic", (), rows)
 
     def touch(
         self,
@@ -212,16 +215,14 @@ class SqlStore(BaseSqlStore):
         topic, key, owner = fence
         params: Params = {"in_topic": topic, "at_key": key, "holder": owner, "margin": ttl // 10}
         params |= {"least_version": versions[0], "new_version": versions[1], "within": within}
-        return bool(
-            self._one(queries.touch, durable=durable, ttl=ttl, new_body=body, **params).changed
-        )
+        return bool(self._one("touch", durable=durable, ttl=ttl, new_body=body, **params).changed)
 
     def zero_versions(self, topic: str) -> None:
-        self._one(queries.zero_versions, in_topic=topic)
+        self._one("zero_versions", in_topic=topic)
 
     def last_touched(self, topic: str, after: str = "") -> int:
         """When any message whose key sorts after `after` was last written; 0 if there is none."""
-        ((touched, now),) = self._one(queries.last_touched, in_topic=topic, after=after).rows
+        ((touched, now),) = self._one("last_touched", in_topic=topic, after=after).rows
         self._set_clock(int(now))
         return int(touched or 0)
 
@@ -234,80 +235,18 @@ class SqlStore(BaseSqlStore):
         params: Params = {"in_register": self.name, "shift": shift, "within": within}
 
         def transaction(link: Link) -> bool:
-            steps = [Step(link.compile(queries.shift_lifetimes), params | {"in_topic": lifetimes})]
+            steps = [Step(link.statement("shift_lifetimes"), params | {"in_topic": lifetimes})]
             for parent in leases:
                 # Starting before the last slash includes the parent topic itself.
                 among = below(parent) | {"first": parent.rstrip("/")}
-                steps.append(Step(link.compile(queries.shift_leases), params | among))
+                steps.append(Step(link.statement("shift_leases"), params | among))
             return self._begin_if_unchanged(link, seen) and bool(link.run(steps))
 
         return self.database.use(transaction)
 
     def extend_lifetimes(self, topic: str, since: int, until: int) -> None:
         """Messages that would expire between `since` and `until` expire at `until`."""
-        self._one(queries.extend_lifetimes, in_topic=topic, since=since, until=until)
-
-    def claim(
-        self,
-        message: Message,
-        owner: str,
-        hide_until: int,
-        deadline: int = FOREVER,
-        fence: Fence | None = None,
-    ) -> Message | None:
-        attempts = message.attempts + (message.owner != owner)
-        claimed = replace(
-            message, owner=owner, ready_at=hide_until, attempts=attempts, version=new_version()
-        )
-        return claimed if self._change(message, owner, claimed, deadline, fence) else None
-
-    def release(self, message: Message, ready_at: int, hint: bytes = b"") -> bool:
-        released = replace(message, owner=None, ready_at=ready_at, version=new_version())
-        if changed := self._change(message, message.owner, released, FOREVER, None):
-            self.wake([message.topic], hint)
-        return changed
-
-    def _change(
-        self, old: Message, holder: str | None, new: Message, deadline: int, fence: Fence | None
-    ) -> bool:
-        params: Params = self._at(old, holder) | {
-            "new_owner": new.owner,
-            "new_version": new.version,
-            "new_attempts": new.attempts,
-            "new_ready_at": new.ready_at,
-            "deadline": deadline,
-            **(fence._asdict() if fence else {}),
-        }
-        return bool(self._one(queries.claim, fence is not None, **params).changed)
-
-    def mark_kill(self, messages: Sequence[Message]) -> None:
-        self._each(queries.mark_kill, (), [self._at(it, None) for it in messages])
-
-    def settle(
-        self,
-        answers: Sequence[tuple[Message, Draft]],
-        fence: Fence | None = None,
-        durable: bool = True,
-    ) -> list[bool]:
-        """Replace each unchanged message with its result. An existing result is kept."""
-        rows = [
-            self._at(message, message.owner)
-            | (fence._asdict() if fence else {})
-            | {
-                "new_topic": result.topics[0],
-                "new_key": result.key,
-                "new_body": result.body,
-                "new_expiry": result.expires_at,
-            }
-            for message, result in answers
-        ]
-        try:
-            replies = self._each(queries.settle, (fence is not None,), rows, durable)
-        except DuplicateKeyError:
-            if len(answers) == 1:
-                return [bool(self.remove([answers[0][0]]))]
-            return [self.settle([answer], fence, durable)[0] for answer in answers]
-        return [bool(reply.changed) for reply in replies]
+        self._one("extend_lifetimes", in_topic=topic, since=since, until=until)
 
 
 def _lists(column: str, values: Sequence[str]) -> list[Params]:

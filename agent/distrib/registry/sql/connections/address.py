@@ -3,13 +3,11 @@
 import os
 import re
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from urllib.parse import parse_qsl, unquote
-
-from sqlalchemy import URL, make_url
-from sqlalchemy.exc import ArgumentError
 
 from distrib.config import MALFORMED_URL, SQL_SCHEMES, Config, bare_url
 from distrib.errors import ConfigError
@@ -25,9 +23,26 @@ _RENAMED = {
     "connecttimeout": "connect_timeout",
     **dict.fromkeys(("currentschema", "searchpath", "schemasearchpath"), "schema"),
 }
-_SERVERS = re.compile(r"[\w+]+://(?:[^:/]*(?::[^@]*)?@)?([^/?]*)")
+# Not urlsplit: people leave a /, ? or # in a password unescaped.
+_URL = re.compile(r"([\w+]+)://(?:([^:/]*)(?::([^@]*))?@)?([^/?]*)")
 _SERVER = re.compile(r"(?:\[([^]]+)\]|([^:]*))(?::([0-9]{0,5}))?")
 _SEARCH_PATH = re.compile(r"(?<!\S)(?:-c\s*|--)search[_-]path=((?:\\.|\S)+)")
+
+
+@dataclass
+class DatabaseUrl:
+    #: With its driver, as in mysql+pymysql.
+    scheme: str
+    username: str | None
+    password: str | None = field(repr=False)
+    host: str | None
+    port: int | None
+    database: str | None
+    query: list[tuple[str, str]] = field(repr=False)
+
+    @property
+    def backend(self) -> str:
+        return self.scheme.partition("+")[0]
 
 
 class Address:
@@ -37,8 +52,8 @@ class Address:
         #: Where relative paths start.
         self.folder = folder or Path.cwd()
         text = bare_url(text)
-        self.url, self.servers, query = _parse(text.removeprefix("jdbc:"))
-        scheme = self.url.get_backend_name().lower()
+        self.url, self.servers = _parse(text.removeprefix("jdbc:"))
+        scheme, query = self.url.backend.lower(), self.url.query
         if scheme not in SQL_SCHEMES:
             raise ConfigError(
                 f"{scheme}:// is no database that distrib knows: "
@@ -74,7 +89,7 @@ class Address:
         from distrib.registry.sql.connections.frameworks import FOREIGN_OPTIONS
         from distrib.registry.tls import plain, take_tls
 
-        if self.url.drivername.lower().endswith(("+ssl", "+tls")):
+        if self.url.scheme.lower().endswith(("+ssl", "+tls")):
             query = [*query, ("ssl", "true")]
         self.tls, others = take_tls(query, self.folder)
         if self.kind == "mysql" and self.tls.files.keys() == {"cert"} and "sslcert" in dict(query):
@@ -87,8 +102,8 @@ class Address:
             # libpq's load_balance_hosts is not JDBC's loadBalanceHosts.
             if value and (plain(name) not in FOREIGN_OPTIONS or name == "load_balance_hosts")
         }
-        user, password = options.pop("user", None), options.pop("password", None)
-        self.url = self.url.set(username=user, password=password)
+        self.url.username = options.pop("user", self.url.username)
+        self.url.password = options.pop("password", self.url.password)
         # SQLAlchemy spells a list of servers ?host=a:5432&host=b:5432.
         if len(hosts := [value for name, value in others if name == "host"]) > 1:
             del options["host"]
@@ -130,28 +145,27 @@ class Address:
         if self.file:
             return str(self.file)
         servers = ",".join(f"{host}:{port}" if port else host for host, port in self.servers)
-        return f"{url.get_backend_name()}://{servers}/{url.database or ''}"
+        return f"{url.backend}://{servers}/{url.database or ''}"
 
 
-def _parse(text: str) -> tuple[URL, list[Server], list[tuple[str, str]]]:
+def _parse(text: str) -> tuple[DatabaseUrl, list[Server]]:
     # Where the login is among the options, as with JDBC, an @ in it does not end a password.
     if re.match(r"[^@]*[?&](user|password)=[^&]*@", text):
         text = text.replace("@", "%40")
-    if not (found := _SERVERS.match(text)) or "\0" in unquote(text.partition("?")[0]) + text:
+    if not (found := _URL.match(text)) or "\0" in unquote(text.partition("?")[0]) + text:
         raise ConfigError(MALFORMED_URL)
-    listed, rest = found[1], text[found.end() :]
+    listed, rest = found[4], text[found.end() :]
     query = parse_qsl(rest.partition("?")[2], keep_blank_values=True)
     after_login = [listed, rest.partition("?")[0], *(name for name, _ in query)]
     if not text.startswith("sqlite") and any("@" in part for part in after_login):
         raise ConfigError("the URL has more than one @: write an @ in a password as %40")
     servers = [_server(it) for it in listed.split(",")]
-    try:
-        url = make_url(text[: found.start(1)] + listed.partition(",")[0] + rest)
-    except (ArgumentError, ValueError):
-        raise ConfigError(MALFORMED_URL) from None
     if any("\0" in value for _, value in query):
         raise ConfigError(MALFORMED_URL)
-    return url, servers, query
+    database = rest.partition("?")[0][1:] if rest.startswith("/") else None
+    user, password, database = (it and unquote(it) for it in (found[2], found[3], database))
+    host, port = servers[0]
+    return DatabaseUrl(found[1], user, password, host or None, port, database, query), servers
 
 
 def _server(text: str) -> Server:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from distrib.common.backoff import backoff
 from distrib.errors import SetupError
-from distrib.registry.sql import queries, schema
+from distrib.registry.sql import versions
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.failures import (
     DeadlockError,
@@ -110,16 +110,16 @@ class Database:
         return link
 
     def _check_schema(self, link: Link) -> None:
-        rows = link.one(queries.schema_version).rows
+        rows = link.one("schema_version").rows
         if not rows:
             raise missing_schema(self.address)
         found = int(rows[0][0])
-        versions = f"{self.address} has schema {found}, and this distrib needs {schema.VERSION}"
-        if found < schema.OLDEST:
-            raise SetupError(f"{versions}: run `distrib migrate`")
+        mismatch = f"{self.address} has schema {found}, and this distrib needs {versions.CURRENT}"
+        if found < versions.OLDEST:
+            raise SetupError(f"{mismatch}: run `distrib migrate`")
         # A migration only adds, so a fleet can upgrade node by node.
-        if found > schema.VERSION + 1:
-            raise SetupError(f"{versions}: upgrade distrib here")
+        if found > versions.CURRENT + 1:
+            raise SetupError(f"{mismatch}: upgrade distrib here")
         self._schema_checked = True
 
     def spare_connections(self) -> float | None:

@@ -1,40 +1,22 @@
-"""One connection. SQLAlchemy compiles each statement once; the driver runs it from then on."""
+"""One connection, on which its driver runs compiled statements."""
 
 import select
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Dialect, Insert
-from sqlalchemy.sql import ClauseElement
-from sqlalchemy.sql.compiler import SQLCompiler
 
 from distrib.errors import ConfigError
-from distrib.registry.sql import schema
 from distrib.registry.sql.connections.address import Address
+from distrib.registry.sql.statements import Statement, statement
 from distrib.registry.store import Draft
 
 Params = dict[str, Any]
-Query = Callable[..., ClauseElement]
 
-#: The columns that a put writes, and overwrites if the key exists.
-STORED = [column.name for column in schema.messages.c if not column.primary_key]
 #: After this many seconds of silence the server ends a transaction, and so frees its locks.
 ABANDONED_AFTER = 5
-
-
-class Statement(NamedTuple):
-    text: str
-    names: Sequence[str]
-    constants: Params
-    writes: bool
-
-    def values(self, params: Params) -> list[Any]:
-        given = self.constants | params if self.constants else params
-        return list(map(given.__getitem__, self.names))
 
 
 class Step(Struct, gc=False):
@@ -50,10 +32,8 @@ class Reply(Struct, gc=False):
 
 
 class Link(ABC):
-    dialect: ClassVar[Dialect]
+    kind: ClassVar[str]
     engine_url: ClassVar[str]
-    #: The SQL expression for the database's time, in microseconds.
-    now: ClassVar[ColumnElement[int]]
     #: The first statement of a migration. It takes a lock, so that only one runs at a time.
     migration_lock: ClassVar[str]
 
@@ -72,11 +52,6 @@ class Link(ABC):
     @abstractmethod
     def connect(address: Address, timeout: float) -> Any:
         """The driver's own connection."""
-
-    @classmethod
-    @abstractmethod
-    def upsert(cls) -> Insert:
-        """An insert that replaces the row of the same key."""
 
     @abstractmethod
     def begin(self, step: Step) -> Reply:
@@ -108,19 +83,11 @@ class Link(ABC):
         poller.register(fd, select.POLLIN)
         return not poller.poll(0)
 
-    def one(self, query: Query, *variant: Hashable, durable: bool = True, **params: Any) -> Reply:
-        return self.run([Step(self.compile(query, *variant), params)], durable)[0]
+    def one(self, query: str, *variant: int, durable: bool = True, **params: Any) -> Reply:
+        return self.run([Step(self.statement(query, *variant), params)], durable)[0]
 
-    @classmethod
-    @cache
-    def compile(cls, query: Query, *variant: Hashable) -> Statement:
-        element = query(cls, *variant)
-        compiled = element.compile(dialect=cls.dialect)
-        assert isinstance(compiled, SQLCompiler)
-        constants = {
-            name: bind.value for bind, name in compiled.bind_names.items() if not bind.required
-        }
-        return Statement(compiled.string, compiled.positiontup or (), constants, element.is_dml)
+    def statement(self, query: str, *variant: int) -> Statement:
+        return statement(self.kind, query, *variant)
 
     def put_step(self, register: str, rows: list[tuple[Draft, Params]], replace: bool) -> Step:
         params = [
@@ -128,21 +95,11 @@ class Link(ABC):
             for draft, row in rows
             for topic in draft.topics
         ]
-        return Step(self.compile(_insert_rows, replace), params)
+        return Step(self.statement("insert_rows", replace), params)
 
     def wake_steps(self, channels: Sequence[str], hint: bytes) -> list[Step]:
         """Wake-ups that the database itself delivers at commit."""
         return []
-
-
-def _insert_rows(link: type[Link], replace: bool) -> Insert:
-    return link.upsert() if replace else schema.messages.insert()
-
-
-def on_conflict_replace(insert: Any) -> Insert:
-    """The upsert of PostgreSQL and SQLite, given the dialect's own insert."""
-    key, new = schema.messages.primary_key, {name: insert.excluded[name] for name in STORED}
-    return cast(Insert, insert.on_conflict_do_update(index_elements=key, set_=new))
 
 
 def link_class(address: Address) -> type[Link]:

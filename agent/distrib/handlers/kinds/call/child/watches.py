@@ -62,11 +62,11 @@ class Watches:
         """Watches a folder in which imports look for `module`, for code that comes or goes."""
         folder = self.add(folder)
         watch = self._watch_folder(folder)
-        if watch is None:
-            self._compare(_importable, folder)
-        else:
+        if watch is not None:
             self._searched.add(watch)
             self._names[watch].add(module)
+        elif os.path.isdir(folder):  # `add` notices if a missing one appears
+            self._compare(_importable, folder)
 
     def have_changed(self) -> bool:
         while ready := self._poller.poll(0):

@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import pymysql
-from sqlalchemy import BigInteger, Insert, literal_column
-from sqlalchemy.dialects import mysql
 
 from distrib.errors import RegisterError, SetupError
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.drivers.mysql_login import explain, log_in
 from distrib.registry.sql.connections.failures import DeadlockError, failure
-from distrib.registry.sql.connections.link import ABANDONED_AFTER, STORED, Link, Reply, Step
-from distrib.registry.sql.schema import messages
+from distrib.registry.sql.connections.link import ABANDONED_AFTER, Link, Reply, Step
 
 _MIB = 2**20
 #: With binlog_format=STATEMENT the server refuses writes under READ COMMITTED.
@@ -21,9 +18,8 @@ _NEEDS_ROW_LOGGING = 1665
 
 
 class MysqlLink(Link):
-    dialect = mysql.dialect(paramstyle="format")
+    kind = "mysql"
     engine_url = "mysql+pymysql://"
-    now = literal_column("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", BigInteger)
     migration_lock = "SELECT GET_LOCK(CONCAT('distrib_', LEFT(SHA2(DATABASE(), 256), 32)), 3600)"
     connect = staticmethod(log_in)
 
@@ -40,11 +36,6 @@ class MysqlLink(Link):
             f"SET autocommit = 1, innodb_lock_wait_timeout = {math.ceil(timeout)},"
             f" net_read_timeout = {self._silence}, net_write_timeout = {self._silence}"
         )
-
-    @classmethod
-    def upsert(cls) -> Insert:
-        insert = mysql.insert(messages)
-        return insert.on_duplicate_key_update({name: insert.inserted[name] for name in STORED})
 
     def fileno(self) -> int:
         return int(self.driver._sock.fileno())

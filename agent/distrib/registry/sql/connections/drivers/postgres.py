@@ -6,13 +6,12 @@ Pipeline mode does a transaction in one, and leaves the waiting to us.
 
 import select
 from collections.abc import Sequence
+from itertools import repeat
 
 import msgspec
 import psycopg
-import sqlalchemy as sa
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn, PGresult
-from sqlalchemy.dialects import postgresql
 
 from distrib.errors import RegisterError, SetupError
 from distrib.registry.sql.connections.address import Address
@@ -25,15 +24,12 @@ from distrib.registry.sql.connections.failures import (
 )
 from distrib.registry.sql.connections.link import (
     ABANDONED_AFTER,
-    STORED,
     Link,
     Params,
     Reply,
-    Statement,
     Step,
-    on_conflict_replace,
 )
-from distrib.registry.sql.schema import messages
+from distrib.registry.sql.statements import Statement
 from distrib.registry.store import Draft
 
 _KINDS: dict[bytes | None, type[RegisterError]] = {
@@ -47,7 +43,7 @@ _SYNC, _FAILED = int(ExecStatus.PIPELINE_SYNC), int(ExecStatus.FATAL_ERROR)
 
 
 def _plain(text: str) -> Step:
-    return Step(Statement(text, (), {}, False), {})
+    return Step(Statement(text), {})
 
 
 def _set(settings: dict[str, str], local: bool) -> Step:
@@ -79,11 +75,8 @@ _CONNECTION_USE = _plain(
 
 
 class PostgresLink(Link):
-    dialect = postgresql.psycopg.dialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+    kind = "postgres"
     engine_url = "postgresql+psycopg://"
-    now = sa.literal_column(
-        "(SELECT (date_part('epoch', statement_timestamp()) * 1e6)::bigint)", sa.BigInteger
-    )
     migration_lock = "SELECT pg_advisory_xact_lock(28263364822264162)"
     connect = staticmethod(log_in)
 
@@ -125,17 +118,13 @@ class PostgresLink(Link):
         self.run([_set(settings, local=False)])
         self.direct = True
 
-    @classmethod
-    def upsert(cls) -> sa.Insert:
-        return on_conflict_replace(postgresql.insert(messages))
-
     def put_step(self, register: str, rows: list[tuple[Draft, Params]], replace: bool) -> Step:
         drafts = [{**row, "topics": d.topics, "body": d.body.decode()} for d, row in rows]
         params = {"register": register, "drafts": msgspec.json.encode(drafts)}
-        return Step(self.compile(_insert_drafts, replace), params)
+        return Step(self.statement("insert_drafts", replace), params)
 
     def wake_steps(self, channels: Sequence[str], hint: bytes) -> list[Step]:
-        return [Step(self.compile(_notify), {"channels": ",".join(channels), "hint": hint})]
+        return [Step(self.statement("notify"), {"channels": ",".join(channels), "hint": hint})]
 
     def fileno(self) -> int:
         return self._pg.socket
@@ -243,34 +232,9 @@ class PostgresLink(Link):
 def _reply(result: PGresult) -> Reply:
     if not result.ntuples:
         return Reply((), result.command_tuples or 0)
-    value, columns = result.get_value, range(result.nfields)
-    rows = [[value(row, column) for column in columns] for row in range(result.ntuples)]
-    return Reply(rows, result.command_tuples or 0)
-
-
-def _insert_drafts(link: type[Link], replace: bool) -> sa.Insert:
-    """Each body is sent to the server once, however many topics get it."""
-    fields = ["key", *STORED]
-    drafts = (
-        sa.func.json_to_recordset(sa.cast(sa.bindparam("drafts", type_=sa.Text), sa.JSON))
-        .table_valued(
-            sa.column("topics", sa.ARRAY(sa.Text)),
-            *(sa.column(name, messages.c[name].type) for name in fields),
-        )
-        .render_derived(with_types=True)
-    )
-    rows = sa.select(
-        sa.bindparam("register", type_=sa.Text),
-        sa.func.unnest(drafts.c.topics),
-        *(drafts.c[name] for name in fields),
-    )
-    insert = link.upsert() if replace else messages.insert()
-    return insert.from_select(["register", "topic", *fields], rows)
-
-
-def _notify(link: type[Link]) -> sa.TextClause:
-    channels = "unnest(string_to_array(:channels, ',')) channel"
-    return sa.text(f"SELECT count(pg_notify(channel, :hint)) FROM {channels}")
+    value, numbers = result.get_value, range(result.ntuples)
+    columns = [map(value, numbers, repeat(column)) for column in range(result.nfields)]
+    return Reply(list(zip(*columns, strict=True)), result.command_tuples or 0)
 
 
 LINK = PostgresLink

@@ -8,16 +8,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import BigInteger, Insert, bindparam
-from sqlalchemy.dialects import sqlite
-
 from distrib.common.backoff import backoff
 from distrib.errors import RegisterError, SetupError
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.drivers.wal import Wal, inode, remove_foreign_wal
 from distrib.registry.sql.connections.failures import DuplicateKeyError, failure, missing_schema
-from distrib.registry.sql.connections.link import Link, Reply, Step, on_conflict_replace
-from distrib.registry.sql.schema import messages
+from distrib.registry.sql.connections.link import Link, Reply, Step
 
 _SETUP_FAULTS = {sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY}
 #: A log is checkpointed when it has grown past this, and cut back to it when it is reset.
@@ -26,9 +22,8 @@ _CHECKPOINT_WAIT = 0.05
 
 
 class SqliteLink(Link):
-    dialect = sqlite.dialect(paramstyle="qmark")
+    kind = "sqlite"
     engine_url = "sqlite://"
-    now = bindparam("now", type_=BigInteger)
     migration_lock = "BEGIN IMMEDIATE"
 
     def __init__(self, address: Address, timeout: float) -> None:
@@ -90,10 +85,6 @@ class SqliteLink(Link):
             )
         except (sqlite3.Error, OSError) as error:
             raise failure(address, error, SetupError) from None
-
-    @classmethod
-    def upsert(cls) -> Insert:
-        return on_conflict_replace(sqlite.insert(messages))
 
     def begin(self, step: Step) -> Reply:
         return self.run([step], commit=False)[0]
