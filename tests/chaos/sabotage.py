@@ -76,6 +76,13 @@ def overlook_rewinds():
     Registrar._has_gone_back = lambda *_: None
 
 
+def start_batches_unclaimed():
+    from distrib.daemon.sources.queues import QueueSource
+
+    claim = QueueSource.claim
+    QueueSource.claim = lambda self, it, now: bool(self._batch.waiting) or claim(self, it, now)
+
+
 def keep_raced_fills():
     from distrib.cache.store import EntryTable
 
@@ -102,6 +109,7 @@ BUGS = {
         leave_out_the_lost,
         order_by_the_clock,
         overlook_rewinds,
+        start_batches_unclaimed,
         keep_raced_fills,
         ignore_the_lease,
     )

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from random import Random
 
@@ -30,59 +31,74 @@ class Sender:
     def work(self, seed, enough):
         entries = read_diary(self._diary)
         asked = [entry for entry in entries if entry["event"] == "asked"]
-        if entries and entries[-1]["event"] == "asked":  # killed before it heard the answer
-            self._store(entries[-1])
+        # It may have been killed before it heard the answer.
+        if unanswered := list(takewhile(lambda it: it["event"] == "asked", reversed(entries))):
+            self._store(unanswered[::-1])
         number = len(asked)
         while not enough.exists():
             burst = range(number, number + Random(f"{seed} burst {number}").randint(1, 12))
             tokens = [f"{self._diary.stem}.{it}" for it in burst]
-            sent = [self.send(workload.draw(Random(f"{seed} {it}"), it)) for it in tokens]
-            for token, broadcast in zip(tokens, sent, strict=True):
+            sends = [workload.draw(Random(f"{seed} {it}"), it) for it in tokens]
+            sent = {token: it for requests in sends for token, it in self.send(requests).items()}
+            for token, broadcast in sent.items():
                 with suppress(RegisterError):
                     self._note_report(token, broadcast.wait(timeout=1))
             number = burst.stop
 
-    def send(self, request):
-        if request["name"] == "clearCache":
+    def send(self, requests):
+        """One command, or many tasks of one handler. Returns their broadcasts by token."""
+        if requests[0]["name"] == "clearCache":
             for node in self._nodes.iterdir():
                 with suppress(FileNotFoundError):  # a new node, which has no cache yet
-                    (node / "cache" / request["token"]).touch()
-        self._note("asked", **request)
-        return self._store(request)
+                    (node / "cache" / requests[0]["token"]).touch()
+        self._note("asked", *requests)
+        return self._store(requests)
 
-    def _store(self, request):
-        token, name, args = request["token"], request["name"], request["args"]
-        is_task = name in workload.TASKS
-        send = self._fleet.submit if is_task else self._fleet.broadcast
-        options = request["options"] | ({"queue": workload.QUEUE} if is_task else {})
+    def _store(self, requests):
+        first, tokens = requests[0], [it["token"] for it in requests]
+        name, options = first["name"], first["options"] | {"key": first["token"]}
         while True:
             try:
-                broadcast = send(name, args, key=token, **options)
+                if name in workload.IN_BULK:
+                    args = [it["args"] for it in requests]
+                    sent = self._fleet.submit_many(name, args, queue=workload.QUEUE, **options)
+                elif name in workload.TASKS:
+                    sent = [
+                        self._fleet.submit(name, first["args"], queue=workload.QUEUE, **options)
+                    ]
+                else:
+                    sent = [self._fleet.broadcast(name, first["args"], **options)]
             except RegisterError:
                 time.sleep(0.1)
             else:
-                self._note("stored", token=token, id=broadcast.id, targets=broadcast.targets)
-                return broadcast
+                by_token = dict(zip(tokens, sent, strict=True))
+                facts = (
+                    {"token": k, "id": v.id, "targets": v.targets} for k, v in by_token.items()
+                )
+                self._note("stored", *facts)
+                return by_token
 
     def _note_report(self, token, report):
         """With the state of the nodes' files at that moment: a later run makes no report true."""
         known = {it.name: it for it in self._nodes.iterdir() if (it / workload.RUNS).exists()}
-        self._note(
-            "told",
-            token=token,
-            exit_code=report.exit_code,
-            statuses={name: result.status for name, result in report.results.items()},
-            unanswered=[name for name, it in report.results.items() if _is_inferred(it)],
-            by_others=[
+        facts = {
+            "token": token,
+            "exit_code": report.exit_code,
+            "statuses": {name: result.status for name, result in report.results.items()},
+            "unanswered": [name for name, it in report.results.items() if _is_inferred(it)],
+            "by_others": [
                 name for name, it in report.results.items() if it.node or it.status == "skipped"
             ],
-            written={name: (it / workload.RUNS).stat().st_size for name, it in known.items()},
-            stale=[name for name, it in known.items() if (it / "cache" / token).exists()],
-        )
+            "written": {name: (it / workload.RUNS).stat().st_size for name, it in known.items()},
+            "stale": [name for name, it in known.items() if (it / "cache" / token).exists()],
+        }
+        self._note("told", facts)
 
-    def _note(self, event, **facts):
-        with self._diary.open("a") as diary:
-            diary.write(json.dumps({**facts, "event": event, "at": time.monotonic()}) + "\n")
+    def _note(self, event, *facts):
+        """In one write, so that a kill leaves all of them or none."""
+        lines = (json.dumps({**it, "event": event, "at": time.monotonic()}) for it in facts)
+        with self._diary.open("ab", buffering=0) as diary:
+            diary.write("".join(f"{line}\n" for line in lines).encode())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
+import subprocess
+
 import pytest
 
+from chaos import sabotage
 from chaos.run import run
 from chaos.world import VARIANTS, Size
+from support.cluster import DISTRIB
 
 SHORT = Size(agents=3, senders=2, commands=400, faults=10, longest_fault=0.8, heartbeat=0.5, ttl=2)
 #: Each costs seconds, so only one of the short runs has them.
@@ -22,3 +26,8 @@ def test_the_checker_catches_a_broken_agent(tmp_path):
     outcome = run(tmp_path, "sqlite", 1, SHORT, "skip_runs jump_the_lane drop_messages", SLOW)
     broken = {violation.rule for violation in outcome.violations}
     assert broken >= {"ok without a run", "exit 0, yet undone", "out of order", "lost"}
+
+
+def test_every_bug_can_be_planted():
+    """One that fails to apply would fail a run too, and so seem to have been found."""
+    subprocess.run([*sabotage.prefix(" ".join(sabotage.BUGS)), *DISTRIB, "--version"], check=True)

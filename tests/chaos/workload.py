@@ -1,10 +1,13 @@
 """The handlers of every node, and the commands that senders draw."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 QUEUE = "work"
+_BULK = 25
 #: In a node's folder. Only the handlers write to it: "+token" as a run starts, "-token" as it ends.
 RUNS = "runs"
+_JOBS = Path(__file__).with_name("shop")
 _SCRIPT = f'echo "+$1" >> {RUNS}; [ "$2" = 0 ] || sleep "$2"; echo "-$1" >> {RUNS}'
 
 
@@ -12,6 +15,7 @@ class Kind(NamedTuple):
     weight: int
     lane: str | None
     repeatable: bool
+    is_call: bool = False
 
 
 KINDS = {
@@ -23,16 +27,22 @@ KINDS = {
     "deploy": Kind(3, "releases", False),
     "invoice": Kind(8, None, False),
     "thumbnail": Kind(7, None, True),
+    "notify": Kind(8, "post", False, is_call=True),
+    "receipt": Kind(2, None, False, is_call=True),
+    "resize": Kind(2, None, True, is_call=True),
 }
 ROLLOUT = "deploy"
-TASKS = ("invoice", "thumbnail")
+TASKS = ("invoice", "thumbnail", "receipt", "resize")
+#: These tasks are quick and are sent many at once, so that workers take them in batches.
+IN_BULK = ("receipt", "resize")
 
 
 def handlers():
     args = {"token": {"pattern": "[a-z0-9.]+"}, "nap": {"pattern": "[0-9.]+"}}
-    shared = {"run": ["sh", "-c", _SCRIPT, "sh", "{token}", "{nap}"], "args": args}
+    call = {"call": "job:job", "args": args, "env": {"PYTHONPATH": str(_JOBS)}}
+    run = {"run": ["sh", "-c", _SCRIPT, "sh", "{token}", "{nap}"], "args": args}
     table = {
-        name: {**shared, "lane": kind.lane, "repeatable": kind.repeatable}
+        name: {**(call if kind.is_call else run), "lane": kind.lane, "repeatable": kind.repeatable}
         for name, kind in KINDS.items()
     }
     # If purges emptied the folder too, they would hide a missed clear.
@@ -41,8 +51,15 @@ def handlers():
 
 
 def draw(random, token):
-    """What to send. A few runs are slow, to be hit in mid-run, and a few commands expire soon."""
+    """The requests of one send."""
     (name,) = random.choices(list(KINDS), [kind.weight for kind in KINDS.values()])
+    if name in IN_BULK:
+        return [_request(random, name, f"{token}.{n}") | {"options": {}} for n in range(_BULK)]
+    return [_request(random, name, token)]
+
+
+def _request(random, name, token):
+    """A few runs are slow, to be hit in mid-run, and a few commands expire soon."""
     args = {"token": token, "nap": random.choices(["0", "0.05", "0.4"], [92, 6, 2])[0]}
     options = {}
     if name == ROLLOUT:

@@ -29,6 +29,7 @@ class Faults:
             "STOP sender": (self._stop_sender, 5),
             "KILL worker": (partial(self._harm_worker, signal.SIGKILL), 5),
             "STOP worker": (partial(self._harm_worker, signal.SIGSTOP), 8),
+            "KILL call": (self._kill_calls, 8),
             "damage memory file": (self._damage_memory, 3),
             "long outage": (partial(self._outage, self._past_ttl), 1),
             "clock forward": (partial(self._step_clock, 1), 2),
@@ -72,8 +73,7 @@ class Faults:
         return self._strike(harm, self._past_ttl)
 
     def _kill(self, node, seconds):
-        with suppress(AssertionError):  # in mid-run, if there is a run soon
-            wait_for(lambda: _last_line(node.folder / RUNS).startswith(b"+"), timeout=0.2)
+        _wait_for_a_run(node)
         with noting(self._timeline.killed[node.id]):
             node.kill()
             yield seconds
@@ -129,6 +129,17 @@ class Faults:
             yield self._while()
             worker.resume()
 
+    def _kill_calls(self):
+        """The warm workers of one node, in mid-run if there is a run soon."""
+        node = self._random.choice(self._world.nodes)
+        _wait_for_a_run(node)
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(node.pid).children():
+                with suppress(psutil.NoSuchProcess):
+                    if "job:job" in child.cmdline():
+                        child.kill()
+        yield 0
+
     def _damage_memory(self):
         path = self._random.choice(self._world.nodes).folder / "memory"
         with suppress(FileNotFoundError):
@@ -177,6 +188,11 @@ class Faults:
             broker.crash()
             yield 0
             broker.start()
+
+
+def _wait_for_a_run(node):
+    with suppress(AssertionError):
+        wait_for(lambda: _last_line(node.folder / RUNS).startswith(b"+"), timeout=0.2)
 
 
 def _last_line(path):

@@ -104,7 +104,8 @@ def _check_answers(command):
             "interrupted": "no result is stored" not in (error or ""),
             "expired": "ttl" in command.options,
             "skipped": command.name == ROLLOUT,
-            "failed": command.name in TASKS and "worker died" in (error or ""),
+            "failed": (command.name in TASKS and "worker died" in (error or ""))
+            or (KINDS[command.name].is_call and "killed by signal 9" in (error or "")),
         }
         if not explained.get(status):
             yield Violation("lost", token, node, f"{status}: {error}")

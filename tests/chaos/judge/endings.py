@@ -20,7 +20,9 @@ def take_it_back(world, _):
 
 def _clear(world, token, **options):
     sender = Sender(world.cluster.fleet, world.diary(token), world.folder / "nodes")
-    return sender.send({"token": token, "name": "clearCache", "args": {}, "options": options})
+    return sender.send([{"token": token, "name": "clearCache", "args": {}, "options": options}])[
+        token
+    ]
 
 
 def stale_pages(world, with_failover):
