@@ -11,11 +11,13 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from fnmatch import fnmatch
 from functools import partial
 from operator import eq
 
 import msgspec
 
+from benchmarks import scale
 from benchmarks.registry import BODY, empty_store
 from distrib import Registry
 from distrib.common import limits
@@ -28,6 +30,8 @@ from support.waiting import wait_for
 STORES = ["postgresql", "mysql", "sqlite"]
 WAYS = ["python", "cli", "http"]
 NODES = 3
+#: The agents, and none of the rows that `--large` registers.
+AGENTS = "web-?"
 #: Linux takes at most 128 KiB in one argument of a process.
 PARTS, PART_BYTES = "abcdefgh", 125_000
 HANDLERS = {
@@ -51,6 +55,9 @@ class Python:
     def broadcast(self, name, args, **options):
         return self.fleet.broadcast(name, args, **options).wait().as_dict()
 
+    def purge(self):
+        return self.fleet.purge(tags="a", to=AGENTS).wait().as_dict()
+
     def submit(self, name):
         return self.fleet.submit(name, queue="jobs").wait().as_dict()
 
@@ -63,8 +70,8 @@ class Python:
     def nodes(self):
         return msgspec.to_builtins(self.fleet.nodes())
 
-    def history(self):
-        return [entry.as_dict() for entry in self.fleet.history()]
+    def history(self, **filters):
+        return [entry.as_dict() for entry in self.fleet.history(**filters)]
 
     def send(self, topic, bodies):
         return self.registry.register().send(topic, bodies)
@@ -91,6 +98,9 @@ class Cli:
         pairs = [f"{key}={value}" for key, value in args.items()]
         return self.run("broadcast", name, *pairs, *(f"--{k}={v}" for k, v in options.items()))
 
+    def purge(self):
+        return self.run("purge", "--tag=a", f"--to={AGENTS}")
+
     def submit(self, name):
         return self.run("submit", name, "--queue=jobs")
 
@@ -103,8 +113,8 @@ class Cli:
     def nodes(self):
         return self.run("nodes")
 
-    def history(self):
-        return self.run("history")
+    def history(self, **filters):
+        return self.run("history", *(f"--{key}={value}" for key, value in filters.items()))
 
     def send(self, topic, bodies):
         return self.run("send", topic, "-", "--format=json", input=json.dumps(bodies))["keys"]
@@ -122,7 +132,8 @@ class Cli:
 class Http:
     def __init__(self, cluster):
         self.token = secrets.token_hex(16)
-        grants = {"handlers": list(HANDLERS), "read": ["/bench/"], "write": ["/bench/"]}
+        grants = {"handlers": [*HANDLERS, "clearCache"], "read": ["/bench/"], "write": ["/bench/"]}
+        grants["monitor"] = True
         tokens = {"bench": {"hash": hash_of(self.token), **grants}}
         config, log = cluster.folder / "connector.toml", cluster.folder / "connector.log"
         sections = {
@@ -143,10 +154,16 @@ class Http:
             response = connection.getresponse()
             data = response.read()
         assert response.status == 200, data[:2000]
-        return msgspec.json.decode(data)
+        return msgspec.json.decode(data) if path.startswith("/v1/") else data.decode()
 
     def broadcast(self, name, args, **options):
         return self.ask("/v1/broadcasts", command=name, args=args, **options)
+
+    def purge(self):
+        return self.ask("/v1/purges", tags="a", to=AGENTS)
+
+    def metrics(self):
+        return self.ask("/metrics")
 
     def status(self, command_id):
         return self.ask(f"/v1/broadcasts/{command_id}")
@@ -166,14 +183,14 @@ def outcomes(report):
     return [(it["status"], (it.get("output") or "").strip()) for it in report["results"]]
 
 
-def fleet_cases(fleet):
+def fleet_cases(fleet, wide):
     """Each is its title, its method, what prepares the arguments, and the check of its answer."""
 
     def all_say(output, count=NODES):
         return lambda report: outcomes(report) == [("ok", output)] * count
 
     def broadcast(name, args=None, **options):
-        return lambda call: partial(call, name, args or {}, **options)
+        return lambda call: partial(call, name, args or {}, to=AGENTS, **options)
 
     for title, size in ("tiny", 1), ("1 MB of", PART_BYTES):
         sending = broadcast("measure", dict.fromkeys(PARTS, "x" * size))
@@ -190,16 +207,31 @@ def fleet_cases(fleet):
         broadcast("true", batch=1),
         lambda it: all_say("")(it) and len(it["rollout"]["waves"]) == NODES,
     )
+    yield "purge", "purge", given(), lambda report: report["ok"]
     yield "submit", "submit", given("true"), all_say("", 1)
-    yield "status", "status", given(fleet.broadcast("true").wait().id), all_say("")
+    yield "status", "status", given(fleet.broadcast("true", to=AGENTS).wait().id), all_say("")
+    yield "status, whole fleet", "status", given(wide.id), lambda report: report["ok"]
     yield (
         "cancel",
         "cancel",
-        lambda call: partial(call, fleet.broadcast("true", delay="1h").id),
+        lambda call: partial(call, fleet.broadcast("true", to=AGENTS, delay="1h").id),
         lambda it: outcomes(it) == [("cancelled", "")] * NODES,
     )
-    yield "nodes", "nodes", given(), lambda found: [it["state"] for it in found] == ["live"] * NODES
-    for ping in [fleet.broadcast("ping") for _ in range(20)]:
+    yield "nodes", "nodes", given(), lambda found: len(found) == len(wide.targets)
+    yield "metrics", "metrics", given(), lambda text: "distrib_nodes" in text
+    yield (
+        "history of clearCache",
+        "history",
+        lambda call: partial(call, command="clearCache"),
+        lambda found: {it["command"] for it in found} == {"clearCache"},
+    )
+    yield (
+        "history of a node",
+        "history",
+        lambda call: partial(call, node="web-1"),
+        lambda found: {it["result"]["instance"] for it in found} == {"web-1"},
+    )
+    for ping in [fleet.broadcast("ping", to=AGENTS) for _ in range(20)]:
         ping.wait()
     yield "history of 20", "history", given(), lambda found: len(found) == 20
     yield "doctor", "doctor", given(), lambda it: it["ok"]
@@ -242,8 +274,19 @@ def given(*args):
     return lambda call: partial(call, *args)
 
 
-def cases(fleet, registry):
-    yield from fleet_cases(fleet)
+def fill_register(fleet, nodes, results):
+    """Returns a broadcast to the whole fleet, which all have answered."""
+    scale.register_nodes(fleet.store.sql, nodes)
+    wide = fleet.broadcast("clearCache")
+    scale.answer(fleet.store.sql, wide, [it for it in wide.targets if not fnmatch(it, AGENTS)])
+    assert wide.wait().ok
+    scale.fill_history(fleet.store.sql, wide.record, results - 2 * len(wide.targets))
+    return wide
+
+
+def cases(fleet, registry, is_large):
+    size = (10_000, limits.RESULTS) if is_large else (0, 0)
+    yield from fleet_cases(fleet, fill_register(fleet, *size))
     yield from message_cases(registry, "1 small", [BODY])
     yield from message_cases(registry, "1 MiB", ["x" * (limits.BODY_BYTES - 2)])
     yield from message_cases(registry, "1,000", [BODY | {"order": n} for n in range(1000)])
@@ -279,7 +322,7 @@ def measure(kind, options):
             "http": lambda: Http(cluster),
         }
         ways = [makers[name]() for name in options.ways]
-        for title, method, prepare, is_right in cases(cluster.fleet, registry):
+        for title, method, prepare, is_right in cases(cluster.fleet, registry, options.large):
             calls = [getattr(way, method, None) for way in ways]
             figures = (
                 median_ms(title, call, prepare, is_right, options.seconds) if call else "-"
@@ -293,7 +336,8 @@ def parse_options():
     parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--seconds", type=float, default=0.15, help="for each figure")
-    # MySQL has no wake-ups, and at the default of 1 s the wait for a poll would hide all else.
+    parser.add_argument("--large", action="store_true", help="10,000 nodes, a million results")
+    # MySQL has no wake-ups, and in a large fleet the wait for a poll would hide all else.
     parser.add_argument("--mysql-poll", type=float, default=0.1, help="the agents', in seconds")
     return parser.parse_args()
 

@@ -49,9 +49,13 @@ def main():
             before = statements(server)
             time.sleep(seconds)
             rate = (statements(server) - before) / seconds
-            took = time_command(cluster, count, 11 if count <= 50 else 3, "clearCache")
+            rounds = 21 if count <= 50 else 3
+            clear, purge = (
+                time_command(cluster, count, rounds, it) for it in ("clearCache", "purge")
+            )
             print(
-                f"{count} nodes: {rate:.0f} idle statements a second; clearCache {took} ms",
+                f"{count} nodes: {rate:.0f} idle statements a second;"
+                f" clearCache {clear} ms; a purge {purge} ms",
                 flush=True,
             )
 

@@ -17,6 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from benchmarks.registry import empty_store
+from distrib import __version__
 from distrib.common.durations import DAY, micros
 from distrib.fleet.control.housekeeping import Housekeeper
 from distrib.fleet.control.rollouts import Rollout
@@ -59,7 +60,7 @@ def register_nodes(store, count):
             queues=["images"] if number >= count - 10 else [],
             handlers=["clearCache", "deploy", "ping"],
             host=f"{name}.example.org",
-            version="1.0.0",
+            version=__version__,
             config="c" * 12,
             keys=["k" * 16],
             boot="b" * 32,

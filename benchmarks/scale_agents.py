@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 
@@ -48,6 +49,8 @@ def parse_options():
 def host(configs):
     """Run an agent for each config until this process is killed."""
     os.nice(19)  # on a real fleet, agents take no time from the servers
+    # Each thread that waits for the GIL wakes at this interval, and thousands would do little else.
+    sys.setswitchinterval(5)
     for path in configs:
         threading.Thread(target=Agent(Config(path), make_logger()).run).start()
     threading.Event().wait()  # once the main thread has ended, no lane can start
@@ -92,11 +95,13 @@ def wait_until_ready(process, first, count):
 def time_command(cluster, count, rounds, name, **options):
     times = []
     for _ in range(rounds + 1):  # the first also waits for what the agents do on joining
-        if name == "clearCache":
+        if name != "ping":
             for node in cluster.members:
                 node.fill_cache()
         began = time.perf_counter()
-        report = cluster.fleet.broadcast(name, expect=count, **options).wait(_PATIENCE)
+        send = partial(cluster.fleet.broadcast, name)
+        send = partial(cluster.fleet.purge, tags="a") if name == "purge" else send
+        report = send(expect=count, **options).wait(_PATIENCE)
         times.append(1000 * (time.perf_counter() - began))
         assert report.ok and len(report.results) == count, f"exit code {report.exit_code}"
         time.sleep(times[-1] / 2000)  # agents tidy up after they have answered

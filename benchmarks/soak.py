@@ -4,21 +4,28 @@ import argparse
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from benchmarks.compare.systems import PEERS
 from support.cluster import Cluster
 from support.servers import Postgres
 
-BURST = 100
+BURST = 200
+#: Of each burst, so many are quick tasks. A worker is killed in every so many bursts.
+IN_BATCHES, KILL_EVERY = 100, 5
 STAGES = 10
+#: Each worker takes six descriptors, and how many there are varies.
 #: By how much the peak of the last third may pass that of the middle one. The first fills the
 #: journal, which keeps a handler's last 5,000 runs, and swings by half between compactions.
-SLACK = {"memory MiB": 2, "threads": 2, "descriptors": 4, "journal MiB": 0.3}
+SLACK = {"memory MiB": 2, "threads": 2, "descriptors": 12, "journal MiB": 0.3}
 HANDLERS = {
     "once": {"run": ["true"], "lane": "a"},
     "again": {"run": ["true"], "lane": "b", "repeatable": True},
+    "call": {"call": "noop:noop", "cwd": PEERS, "repeatable": True},
+    "callOnce": {"call": "noop:noop", "cwd": PEERS},
 }
 
 
@@ -27,8 +34,10 @@ def send_burst(fleet, node):
     mix = ["once", "again", "once", "again", "task", "once", "again", "task", "ping", "clearCache"]
     sent = [
         fleet.submit("once", queue="work") if name == "task" else fleet.broadcast(name)
-        for name in mix * (BURST // len(mix))
+        for name in mix * ((BURST - IN_BATCHES) // len(mix))
     ]
+    for name in "call", "callOnce":
+        sent += fleet.submit_many(name, [{}] * (IN_BATCHES // 2), queue="work")
     for broadcast in sent:
         deadline = time.monotonic() + 120
         # On a busy machine the node may be late for a moment, and is then not waited for.
@@ -36,6 +45,13 @@ def send_burst(fleet, node):
             time.sleep(0.1)
         if not report.ok:
             sys.exit(f"a command did not succeed: {report.as_dict()}")
+
+
+def kill_workers(node):
+    for child in psutil.Process(node.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if "noop:noop" in child.cmdline():
+                child.kill()
 
 
 def measure(node):
@@ -55,6 +71,8 @@ def soak(cluster, bursts):
     for burst in range(1, bursts + 1):
         send_burst(cluster.fleet, node)
         samples.append(measure(node))
+        if not burst % KILL_EVERY:
+            kill_workers(node)
         if not burst % stage:
             row = (f"{peak:12.3g}" for peak in peaks(samples[-stage:]))
             print(f"{burst * BURST:12,}", *row, flush=True)

@@ -131,6 +131,7 @@ CASES = {
     "help": Case("--help", show_help, "help", most=11, every_size=False),
     "rss": Case("an agent's RSS", memory, None, "MiB", most=1, **_LONG),
     "idle": Case("an agent's idle CPU", idle_cpu, None, "% of a core", every_size=False, **_LONG),
+    "call": Case("a no-op Python function", all_answer, "call"),
     "burst": Case(f"a burst of {BURST:,} pings", burst, "burst", **_LONG),
     "clearCache-large": Case(
         "clearCache, 200,000 files on one node", clear_large, "clearOne", every_size=False, **_LONG

@@ -31,7 +31,7 @@ class RunningFleet(NamedTuple):
     forms: dict[str, dict]
     """For each thing that the system can do, its ways of doing it, by name ("" if just one).
 
-    - ping, true, clearCache, cli: `action()` names the nodes that answered with success.
+    - ping, true, call, clearCache, cli: `action()` names the nodes that answered with success.
     - clearOne: the same for `action(node)`.
     - burst: `action(count)` gives such a list for each command that asked for answers.
     - help: the CLI's argv.

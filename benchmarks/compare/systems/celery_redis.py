@@ -79,6 +79,7 @@ def running(folder, nodes):
 
         wait_until_up(workers, lambda: len(broadcast("ping", 1)) == nodes, "Celery's workers")
         forms = {name: {"": partial(broadcast, name)} for name in ("ping", "true", "clearCache")}
+        forms["call"] = {"its ping": partial(broadcast, "ping")}
         forms["burst"] = {
             "all replies collected": partial(burst_with_replies, app, nodes),
             "no replies but a final ping": burst_without_replies,

@@ -4,12 +4,13 @@ import json
 from contextlib import contextmanager
 from functools import partial
 
-from benchmarks.compare.systems import PROGRAMS, TIMEOUT, RunningFleet, output_of
+from benchmarks.compare.systems import PEERS, PROGRAMS, TIMEOUT, RunningFleet, output_of
 from support.cluster import Cluster
 
 _HANDLERS = {
     "true": {"run": ["/bin/true"], "repeatable": True},
     "trueOnce": {"run": ["/bin/true"], "repeatable": False},
+    "call": {"call": "noop:noop", "cwd": PEERS, "repeatable": True},
 }
 _CLI = PROGRAMS / "distrib"
 
@@ -42,6 +43,7 @@ def agents(folder, nodes, url):
                 "repeatable": partial(broadcast, "true"),
                 "not repeatable": partial(broadcast, "trueOnce"),
             },
+            "call": {"": partial(broadcast, "call")},
             "clearCache": {"": partial(broadcast, "clearCache")},
             "clearOne": {"": lambda node: broadcast("clearCache", to=[node])},
             "burst": {"": burst},

@@ -1,0 +1,5 @@
+"""What distrib's `call` handlers run."""
+
+
+def noop(number=0):
+    pass
