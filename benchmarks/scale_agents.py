@@ -108,13 +108,13 @@ def time_command(cluster, count, rounds, name, **options):
     return f"{statistics.median(times[1:]):,.0f} ({min(times[1:]):,.0f} to {max(times[1:]):,.0f})"
 
 
-def idle_connections(server, url, pooler):
+def idle_connections(observer, url, pooler):
     """The median of some looks, since an agent connects for a moment to poll or beat."""
     backends = f"SELECT count(*) FROM pg_stat_activity WHERE usename = '{database_of(url)}'"
     at_server, at_pooler = [], []
     for _ in range(11):
         time.sleep(0.5)
-        at_server.append(server.sql(backends)[0][0])
+        at_server.append(observer.execute(backends).fetchone()[0])
         if pooler:
             sockets = psutil.net_connections("tcp4")
             at_pooler.append(
@@ -131,6 +131,7 @@ def measure(start, count, rounds, *settings):
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="distrib-bench-"))
         server = stack.enter_context(Postgres())
         url = server.create_database()
+        observer = stack.enter_context(server.connect())  # now, while the server has room
         cluster, pooler = start(stack, folder, url, count, *settings)
         figures = {
             f"{name}, ms": time_command(cluster, count, rounds, name)
@@ -139,7 +140,7 @@ def measure(start, count, rounds, *settings):
         last = cluster.members[-1].id
         figures["ping to one node, ms"] = time_command(cluster, 1, rounds, "ping", to=last)
         cluster.fleet.close()
-        return figures | idle_connections(server, url, pooler)
+        return figures | idle_connections(observer, url, pooler)
 
 
 def main():
