@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from distrib.registry.store import Draft
 from support.cluster import Cluster, appends, gated
 from support.faults import NUMBERED, answer
 from support.nodes import catch_up, succeed
@@ -158,3 +159,36 @@ def test_a_mere_crash_clears_no_cache(cluster, copy):
         assert answer(cluster.fleet.broadcast("ping", to=node.id)).status == "ok"
         assert node.cached()
         assert not node.events(REWOUND)
+
+
+def lose_the_claim(cluster, proxy, heartbeat):
+    """As a failover to a copy so recent that it lacks only a running task's claim."""
+    task, sql = submit(cluster, "slow"), cluster.fleet.store.sql
+    (unclaimed,) = cluster.fleet.store.messages.of(task.record, task.record.addressees).values()
+    node = worker(cluster, "a", start=False, slow=gated())
+    instance = {"heartbeat": heartbeat, "ttl": 36000}
+    node.configure(register={"url": proxy.url_for(cluster.url)}, instance=instance)
+    node.start().wait_at_gate()
+    proxy.refuse()
+    proxy.cut()
+    body = sql.get(unclaimed.topic, unclaimed.key).body
+    sql.put([Draft([unclaimed.topic], unclaimed.key, body, expires_at=unclaimed.expires_at)])
+    return node, task
+
+
+def test_a_worker_answers_a_task_whose_claim_is_lost_before_any_may_take_it(
+    postgres_cluster, proxy
+):
+    node, task = lose_the_claim(postgres_cluster, proxy, heartbeat=600)
+    node.open_gate()
+    wait_for(lambda: node.events("register is away"))
+    proxy.refuse(False)
+    wait_for(lambda: task.report().ok)
+    assert len(node.lines("gate")) == 1
+
+
+def test_a_worker_claims_a_running_task_again_if_its_claim_is_lost(postgres_cluster, proxy):
+    _, task = lose_the_claim(postgres_cluster, proxy, heartbeat=0.3)
+    assert [it.status for it in task.report().results.values()] == ["queued"]
+    proxy.refuse(False)
+    wait_for(lambda: [it.status for it in task.report().results.values()] == ["running"])

@@ -95,9 +95,10 @@ class QueueSource(Source):
             # The register may be an older copy now, and only another worker may be able to tell.
             self._rest(others_are_back := GAP * self._me.settings.heartbeat)
             self._distrust_leases_until = time.monotonic() + others_are_back + self._me.lease
-        # Finished tasks are settled in this turn. They need a claim only if a rewind has lost it.
+        # Finished tasks are settled in this turn. They need a claim only if a failover has lost it.
         held = [it.delivery for it in self._held.values()]
-        for delivery in self._claimed(held if self._was_rewound else self._active.values()):
+        is_in_doubt = self._was_rewound or self._was_away
+        for delivery in self._claimed(held if is_in_doubt else self._active.values()):
             self._renew(delivery)
         if self._recall_due:
             self._recall()
@@ -117,13 +118,18 @@ class QueueSource(Source):
         return delivery.message.owner == self._me.incarnation and not delivery.message.attempts
 
     def _renew(self, delivery: Delivery) -> None:
-        if self._was_rewound and (found := self._store.messages.reread(delivery.message)):
-            delivery.message.version = found.version  # the claim may have been lost
-        if not self._pipeline.claim(delivery, self._me.lease, begun=True):
-            self._overtaken.add(delivery)
-            # One that is not repeatable is best left to finish.
-            if isinstance(held := self._held[delivery.id], Runnable) and held.handler.repeatable:
-                self._pipeline.lanes.kill({delivery})
+        if self._pipeline.claim(delivery, self._me.lease, begun=True):
+            return
+        # A failover may have lost the claim, even one to a copy so recent that nothing else shows.
+        found = self._store.messages.reread(delivery.message)
+        if found and (self._was_rewound or not found.owner):
+            delivery.message.version = found.version
+            if self._pipeline.claim(delivery, self._me.lease, begun=True):
+                return
+        self._overtaken.add(delivery)
+        # One that is not repeatable is best left to finish.
+        if isinstance(held := self._held[delivery.id], Runnable) and held.handler.repeatable:
+            self._pipeline.lanes.kill({delivery})
 
     def _recall(self) -> None:
         """Answer the tasks that the journal knows to have run, before another worker takes them."""
