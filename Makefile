@@ -16,7 +16,7 @@ PINS := packaging/constraints.txt
 INSTALL := PIP_CONSTRAINT=$(PINS) PIP_BUILD_CONSTRAINT=$(PINS)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-fast test-lowest test-mysql test-systemd chaos soak lint format statements bench deb
+.PHONY: help demo test test-fast test-lowest test-mysql test-systemd chaos soak lint format statements screenshot bench deb
 .NOTPARALLEL:
 
 help:
@@ -28,6 +28,7 @@ help:
 	@echo "make lint     ruff, mypy and import-linter"
 	@echo "make format   let ruff fix what it can"
 	@echo "make statements   compile the SQL again, after a change to queries.py"
+	@echo "make screenshot   the README's picture; ARGS='--all FOLDER' for every page"
 	@echo "make bench    time broadcasts beside the peers"
 	@echo "make deb      build $(DEB)"
 	@echo "make test-lowest    a smoke test with the lowest allowed version of each dependency"
@@ -67,6 +68,9 @@ test-mysql: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(ARGS)
+
+screenshot: $(VENV)/.dev
+	PYTHONPATH=tests $(VENV)/bin/python -m connector.screenshots $(ARGS)
 
 soak: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.soak $(ARGS)

@@ -94,7 +94,7 @@ class _Answered(Broadcast):
         report = self.report()
         return cast(Watch, SimpleNamespace(report=report, step=lambda: _tell(progress, report)))
 
-    def pause(self) -> None:
+    def pause(self, by: str | None = None) -> None:
         """It is over, so this does nothing, as with a real one."""
 
     resume = pause

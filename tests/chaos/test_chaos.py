@@ -16,7 +16,7 @@ SLOW = ("long outage", "long absence", "failover")
 def test_the_promises_hold_under_faults(tmp_path, variant):
     outcome = run(tmp_path, variant, 1, SHORT, without=() if variant == "postgresql" else SLOW)
     assert outcome.violations == []
-    assert outcome.statuses.total() >= SHORT.commands
+    assert outcome.statuses.total() >= SHORT.commands * 3 / 4  # a failover takes some back
     assert outcome.statuses["ok"] > outcome.statuses.total() / 2
     assert outcome.faults.total() >= SHORT.faults
     assert outcome.purges and outcome.reads["hits"]

@@ -25,7 +25,8 @@ def test_history_by_node_and_by_command(sqlite_cluster):
     assert history("--node", "web-2") == [one, both, joined]
     assert history("--command", "deploy") == [one, both]
 
-    _, first, second = cluster.cli("history", "-n", "2").stdout.splitlines()
+    _, first, second, targets = cluster.cli("history", "-n", "2").stdout.splitlines()
+    assert targets == "    --to web-2"
     assert "running on web-1" in first
     assert "deploy version=v2" in second and "ok on web-2" in second
     assert cluster.cli("history", "-n", "0").returncode == 2

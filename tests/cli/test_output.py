@@ -47,6 +47,7 @@ def test_a_range_stands_only_for_consecutive_names(names, shown):
 
 def test_the_command_line_has_every_broadcast_option():
     own = {"name", "pairs", "dry_run", "ignore_late", "wait", "no_wait", "key", "as_json", "config"}
+    own.add("with_output")
     assert {it.name for it in broadcast.command.params} - own == BroadcastOptions.__optional_keys__
 
 

@@ -12,13 +12,14 @@ from support.waiting import wait_for
 
 #: Each token's secret is its name.
 TOKENS = {
-    "ci": {"handlers": ["ping", "clearCache", "slow", "broken"]},
+    "ci": {"handlers": ["ping", "clearCache", "slow", "broken", "deploy"]},
     "cms": {"handlers": ["ping"]},
     "app": {"read": ["/app/"], "write": ["/app/"]},
     "viewer": {"read": ["/app/"]},
     "root": {"read": ["/"], "write": ["/"], "registers": ["remotes", "other"]},
     "auditor": {"read": ["/distrib/instances/"], "write": ["/distrib/instances/"]},
     "monitor": {"monitor": True},
+    "wall": {"audit": True},
 }
 
 

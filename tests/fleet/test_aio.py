@@ -73,6 +73,7 @@ def test_waits_hold_no_thread_and_a_stream_of_purges_never_blocks_the_loop(sqlit
 
 def test_purges_and_tasks_are_sent_only_if_the_transaction_commits(cluster, run, tmp_path):
     node = worker(cluster, job=appends("{n}", args={"n": {}}), **RECORDS_SCOPE)
+    catch_up(node)  # or its first clear may cover the purge
     drivers = {
         "sqlite": "sqlite+aiosqlite",
         "postgresql": "postgresql+psycopg",

@@ -8,12 +8,12 @@ import click
 
 from distrib.cli.common import (
     DURATION,
+    WaitOptions,
     combined,
     ignore_late_option,
     open_fleet,
     print_outcome,
     sending_options,
-    waiting_time,
 )
 
 if TYPE_CHECKING:
@@ -49,24 +49,20 @@ def run_broadcast(
     args: dict[str, str],
     *,
     dry_run: bool,
-    wait: float | None,
-    no_wait: bool,
-    ignore_late: bool,
     key: str | None,
-    as_json: bool,
     **options: Any,
 ) -> int:
     """`send` takes the fleet and the options. `name` and `args` describe it to a dry run."""
-    timeout = waiting_time(wait, no_wait)
+    waiting = WaitOptions.taken_from(options)
     options |= {repeated: options[repeated] or None for repeated in ("to", "where")}
     fleet = open_fleet()
     if dry_run:
         from distrib.cli.output.report import preview_lines
 
         preview = fleet.preview(name, args, **options)
-        print_outcome(as_json, preview, *preview_lines(preview))
+        print_outcome(waiting.as_json, preview, *preview_lines(preview))
         return 0
     from distrib.cli.sending import send_and_follow
 
     send = partial(send, fleet, **options)
-    return send_and_follow(fleet, send, key, timeout, no_wait, ignore_late, as_json)
+    return send_and_follow(fleet, send, key, waiting)

@@ -1,6 +1,7 @@
 """Options and output that several commands share."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -54,19 +55,40 @@ common_options = combined(json_option, config_option)
 ignore_late_option = click.option(
     "--ignore-late", is_flag=True, help="Late nodes do not affect the exit code."
 )
+waiting_options = combined(
+    click.option("--wait", type=DURATION, help="Stop waiting after this long."),
+    click.option("--no-wait", is_flag=True, help="Exit without waiting for the answers."),
+    click.option(
+        "--follow", "-f", "with_output", is_flag=True, help="Print each node's output as it comes."
+    ),
+)
 sending_options = combined(
     click.option("--delay", type=DURATION, help="Do not start it before this has passed."),
-    click.option("--wait", type=DURATION, help="Stop waiting after this long."),
-    click.option("--no-wait", is_flag=True, help="Store it, and exit."),
+    waiting_options,
     click.option("--key", help="Send nothing if this idempotency key has been used."),
     common_options,
 )
 
 
-def waiting_time(wait: float | None, no_wait: bool) -> float | None:
-    if no_wait and wait is not None:
-        raise UsageError("give --wait or --no-wait, not both")
-    return wait
+@dataclass
+class WaitOptions:
+    """The options that say how to wait for a command, and how to print it."""
+
+    wait: float | None = None
+    no_wait: bool = False
+    ignore_late: bool = False
+    with_output: bool = False
+    as_json: bool = False
+
+    def __post_init__(self) -> None:
+        if self.no_wait and (self.wait is not None or self.with_output):
+            raise UsageError(
+                f"give {'--follow' if self.with_output else '--wait'} or --no-wait, not both"
+            )
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> "WaitOptions":
+        return cls(**{it: options.pop(it) for it in cls.__annotations__ if it in options})
 
 
 def config_path() -> str | None:

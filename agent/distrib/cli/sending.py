@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import click
 
+from distrib.cli.common import WaitOptions
 from distrib.cli.interrupts import interrupt_on_signals
 from distrib.cli.output.progress import announce, conclude, follow, pause
 from distrib.common.text import printable
@@ -14,19 +15,13 @@ from distrib.fleet.watch.broadcast import Broadcast
 
 
 def send_and_follow(
-    fleet: Fleet,
-    send: Callable[..., Broadcast],
-    key: str | None,
-    timeout: float | None,
-    no_wait: bool,
-    ignore_late: bool,
-    as_json: bool,
+    fleet: Fleet, send: Callable[..., Broadcast], key: str | None, waiting: WaitOptions
 ) -> int:
     """`send` takes an idempotency `key`, so that an interrupted send can be looked up."""
     key = os.urandom(9).hex() if key is None else key
     interrupt_on_signals()
     try:
-        return follow(send(key=key), timeout, no_wait, ignore_late, as_json)
+        return follow(send(key=key), waiting)
     except KeyboardInterrupt:
         began = time.monotonic()
         advice = f"if no id follows, it may still have been sent: retry with --key {key}"
@@ -34,6 +29,6 @@ def send_and_follow(
         if not fleet.store.broadcasts.receipt(key):
             raise
     broadcast = send(key=key)  # the key has been used, so this only finds the first send
-    announce(broadcast, as_json)
+    announce(broadcast, waiting.as_json)
     pause(broadcast)
-    return conclude(broadcast.report(ignore_late), as_json, began)
+    return conclude(broadcast.report(waiting.ignore_late), waiting.as_json, began)

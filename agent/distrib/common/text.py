@@ -46,3 +46,28 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def natural_order(name: str) -> list[str]:
     """A sort key that puts web-2 before web-10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]
+
+
+def list_names(names: list[str], fold: bool = False) -> str:
+    """With `fold`, consecutive names become a range, and all after three items a count."""
+    names = sorted(map(printable, names), key=natural_order)
+    if not fold:
+        return ", ".join(names)
+    runs: list[list[str]] = []
+    for name in names:
+        # Both tests pass only if it is the same number that counts up throughout the run.
+        if runs and name in _counted_up(runs[-1][-1], 1) & _counted_up(runs[-1][0], len(runs[-1])):
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    items = [it for run in runs for it in ([run] if len(run) > 3 else [[name] for name in run])]
+    text = ", ".join(f"{it[0]} … {it[-1]}" if len(it) > 1 else it[0] for it in items[:3])
+    return f"{text} and {more:,} more" if (more := sum(map(len, items[3:]))) else text
+
+
+def _counted_up(name: str, by: int) -> set[str]:
+    """Each name that results from raising one of the numbers in `name`."""
+    return {
+        f"{name[: it.start()]}{int(it[0]) + by:0{len(it[0])}}{name[it.end() :]}"
+        for it in re.finditer("[0-9]+", name)
+    }

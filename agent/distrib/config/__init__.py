@@ -142,6 +142,7 @@ class Sections(Struct):
     handlers: dict[str, Table] = {}
     schedule: list[Table] = []
     stores: dict[str, str] = {}
+    alerts: Table | None = None
     modx: Table | None = None
     connector: Table | None = None
 
@@ -191,6 +192,7 @@ class Config:
         self.handlers = sections.handlers
         self.schedule = sections.schedule
         self.stores = sections.stores
+        self.alerts = sections.alerts
         self.modx = sections.modx
         self.connector = sections.connector
         self._table = table

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from distrib.connector.protocol import BODY_SECONDS
+from distrib.connector.protocol import BODY_SECONDS, RefusalError
 
 #: How long a request's header may take to arrive, and how long a client may stop reading.
 _HEADER_SECONDS, _STALL_SECONDS = 5, 30
@@ -24,6 +24,10 @@ class UnsentAnswers:
     def is_full(self) -> bool:
         transports = self.transports.copy()  # worker threads call this too
         return sum(it.get_write_buffer_size() for it in transports) > _UNSENT_BYTES
+
+    def check_room(self) -> None:
+        if self.is_full:
+            raise RefusalError(503, "other clients have yet to take large answers: try again")
 
 
 class ClientConnection(H11Protocol):

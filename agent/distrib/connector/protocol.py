@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from distrib.common import limits
+from distrib.common.logs import Logger
 from distrib.connector.api.wire import Failure, Problem, Sending
 from distrib.connector.tokens import ForbiddenError
-from distrib.errors import NoTargetsError, NotFoundError, UsageError
+from distrib.errors import NoTargetsError, NotFoundError, RegisterError, UsageError
 from distrib.registry.messages.bodies import check_body
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -72,6 +73,23 @@ def error_answer(status: int, message: str, headers: Mapping[str, str] | None = 
     return json_answer(Failure(Problem(CODES[status], text)), status, headers)
 
 
+def explain(error: Exception, log: Logger) -> tuple[int, str]:
+    """A status and a message. Text that may name the database or a file is only logged."""
+    for kind, status in STATUSES.items():
+        if isinstance(error, kind):
+            return status, str(error)
+    if is_outage := isinstance(error, RegisterError) or isinstance(error.__cause__, RegisterError):
+        log.warning("register_unavailable", error=str(error.__cause__ or error))
+    if isinstance(error, RefusalError):
+        return error.status, str(error)
+    if is_outage:
+        return 503, "the register cannot be used just now"
+    if isinstance(error, ClientDisconnect):
+        return 400, "the body was cut short"
+    log.error("request_failed", exc_info=error)
+    return 500, "the connector has failed: see its log"
+
+
 async def read_body(request: Request) -> bytes:
     too_large = RefusalError(413, f"the body is over the limit of {BODY_BYTES:,} bytes")
     if int(request.headers.get("content-length", 0)) > BODY_BYTES:
@@ -90,11 +108,11 @@ async def read_body(request: Request) -> bytes:
 
 def parse_body(body: bytes, struct: type[S]) -> S:
     try:
-        data = msgspec.json.decode(body)
+        data = msgspec.json.decode(body or b"{}")
         check_body(data, "the body", depth=0)
         parsed = msgspec.convert(data, struct)
         if isinstance(parsed, Sending):
-            json.loads(body, object_pairs_hook=_refuse_repeats)
+            json.loads(body or b"{}", object_pairs_hook=_refuse_repeats)
         return parsed
     except RecursionError:
         raise UsageError(f"the body is nested deeper than the limit of {limits.NESTING}") from None

@@ -11,7 +11,6 @@ import uvicorn
 
 from distrib.common.logs import make_logger
 from distrib.config import Config, secret_file
-from distrib.connector.api.endpoints import Endpoints
 from distrib.connector.app import make_app
 from distrib.connector.connections import ClientConnection, UnsentAnswers, discarding_unread_bodies
 from distrib.connector.settings import read_settings
@@ -46,7 +45,7 @@ def serve(config: Config, listen: str | None = None) -> None:
         if isinstance(store := registry.register().store, SqlStore):
             fleet.store = FleetStore(store)  # one pool of connections for both
         workers, unsent = Workers(settings.max_wait), UnsentAnswers()
-        app = make_app(Endpoints(fleet, registry, workers, unsent), workers, settings.tokens, log)
+        app = make_app(fleet, registry, workers, unsent, settings, log)
         options = uvicorn.Config(
             discarding_unread_bodies(app),
             http=cast(type[ClientConnection], partial(ClientConnection, unsent)),

@@ -26,6 +26,8 @@ class Token(Struct, omit_defaults=True):
     registers: list[str] = []
     stores: list[str] = []
     monitor: bool = False
+    #: May see every command, and not only those of `handlers`.
+    audit: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch("sha256:[0-9a-f]{64}", self.hash):
@@ -36,6 +38,15 @@ class Token(Struct, omit_defaults=True):
             limits.check_name("register name", register, limits.REGISTER_BYTES)
         self.read = [full_topic(topic) for topic in self.read]
         self.write = [full_topic(topic) for topic in self.write]
+
+    def sees(self, handler: str) -> bool:
+        return self.audit or handler in self.handlers
+
+    def check_fleet(self) -> None:
+        if not (self.handlers or self.monitor or self.audit):
+            raise ForbiddenError(
+                "this token has no handlers, and is not a monitor's or an auditor's"
+            )
 
     def check_handler(self, handler: str) -> None:
         if handler not in self.handlers:

@@ -155,6 +155,8 @@ class Agent:
 
     def _beat(self) -> None:
         me = self._me
+        for part in self._parts:
+            part.before_heartbeat()
         if self.stopping.begun:
             self._registrar.renew()
         else:

@@ -1,11 +1,14 @@
 """The list of the agent's duties. A new one is a `Part`, and a line here."""
 
+from distrib.daemon.catalog import CatalogKeeper
 from distrib.daemon.draining import PurgeDrain
+from distrib.daemon.following import LiveOutput
 from distrib.daemon.leader import LeaderDuties
 from distrib.daemon.loop.part import Part
 from distrib.daemon.loop.timers import Timers
 from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.daemon.relay.relay import Relay
+from distrib.daemon.sources.alerts import AlertSource
 from distrib.daemon.sources.inbox import InboxSource
 from distrib.daemon.sources.on_join import OnJoinSource
 from distrib.daemon.sources.queues import QueueSource
@@ -22,12 +25,15 @@ def make_parts(pipeline: Pipeline, timers: Timers) -> list[Part]:
         inbox,
         QueueSource(pipeline),
         pipeline.lanes,
+        LiveOutput(pipeline),  # before the outbox, so that a run's last output precedes its result
         pipeline.outbox,
         OnJoinSource(pipeline, inbox),
         MemoryLease(pipeline, inbox),
         RerunSource(pipeline, inbox),
         RetainedSource(pipeline, inbox),
         ScheduleSource(pipeline, inbox, timers),
+        AlertSource(pipeline, inbox),
+        CatalogKeeper(pipeline.store, pipeline.me),
         LeaderDuties(pipeline.store, pipeline.me),
         PurgeDrain(pipeline.store, pipeline.me),
         Relay(pipeline.me),

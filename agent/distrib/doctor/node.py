@@ -15,7 +15,7 @@ import msgspec
 
 from distrib.config import Config
 from distrib.config.settings import Table
-from distrib.daemon.node.config import protected_paths
+from distrib.daemon.node.config import ON_FAILURE, alert_handler, protected_paths
 from distrib.daemon.node.modx_site import read_site
 from distrib.daemon.node.schedule import Schedule
 from distrib.doctor.findings import Finding, ok, problem
@@ -57,6 +57,11 @@ def check_node(config: Config) -> Iterator[Finding]:
         for handler in handlers:
             yield from _check_handler(handler, config, user)
         yield from _check_schedules(config, handlers, host)
+        try:
+            if on_failure := alert_handler(config, host):
+                yield from _check_handler(on_failure, config, user)
+        except DistribError as error:
+            yield problem("handlers", str(error), "correct it, or the agent will not start")
 
 
 def _check_schedules(config: Config, sound: list[Handler], host: Host) -> Iterator[Finding]:
@@ -78,7 +83,9 @@ def _check_handler(handler: Handler, config: Config, user: str) -> Iterator[Find
     name, own_keys = handler.name, handler.trusted_keys
     reasons = handler.check()
     for reason in reasons:
-        fallback = f"correct [handlers.{name}], or give {user} access"
+        fallback = (
+            f"correct {name if name == ON_FAILURE else f'[handlers.{name}]'}, or give {user} access"
+        )
         message, colon, fix = reason.rpartition(": ")
         if not colon or not _ADVICE.match(fix):
             message, fix = reason, fallback

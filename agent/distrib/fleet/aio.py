@@ -14,6 +14,7 @@ from distrib.fleet.model.requests import BroadcastOptions
 from distrib.fleet.model.scopes import Names, make_scope
 from distrib.fleet.send.async_transactions import send_within
 from distrib.fleet.watch.broadcast import Broadcast
+from distrib.fleet.watch.logs import Log
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,6 +52,9 @@ class AsyncHandle:
 
     async def report(self, ignore_late: bool = False) -> Report:
         return await asyncio.to_thread(lambda: self._broadcast.report(ignore_late))
+
+    async def logs(self, node: str | None = None) -> list[Log]:
+        return await asyncio.to_thread(lambda: self._broadcast.logs(node))
 
     async def pause(self) -> None:
         await asyncio.to_thread(lambda: self._broadcast.pause())
@@ -103,6 +107,7 @@ class AsyncFleet:
     status = _in_thread(Fleet.status)
     nodes = _in_thread(Fleet.nodes)
     history = _in_thread(Fleet.history)
+    retained = _in_thread(Fleet.retained)
     forget = _in_thread(Fleet.forget)
 
     async def broadcast(
@@ -175,6 +180,12 @@ class AsyncFleet:
 
     async def find(self, command_id: str) -> AsyncBroadcast:
         return AsyncBroadcast(await asyncio.to_thread(self.sync.find, command_id))
+
+    async def retry(
+        self, command_id: str, *, interrupted: bool = False, sender: str | None = None
+    ) -> AsyncBroadcast:
+        retry = partial(self.sync.retry, command_id, interrupted=interrupted, sender=sender)
+        return AsyncBroadcast(await asyncio.to_thread(retry))
 
     async def resume(self, command_id: str) -> AsyncBroadcast:
         return AsyncBroadcast(await asyncio.to_thread(self.sync.resume, command_id))

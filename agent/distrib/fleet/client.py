@@ -1,12 +1,14 @@
 """`Fleet`: what a program, the CLI and the connector can do to a fleet."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Unpack, cast, overload
 
 from distrib.common import limits
-from distrib.common.durations import DurationLike
+from distrib.common.durations import DurationLike, parse_duration
+from distrib.common.users import this_user
 from distrib.config import Config, secret_file
 from distrib.errors import RegisterError, UsageError
 from distrib.fleet.model import requests
@@ -20,15 +22,17 @@ from distrib.fleet.model.requests import (
     purge_request,
 )
 from distrib.fleet.model.scopes import Names, make_scope
-from distrib.fleet.model.signing import Signer
+from distrib.fleet.model.signing import Signer, TrustedKeys
 from distrib.fleet.send import cancelling
-from distrib.fleet.send.broadcaster import Broadcaster, this_user
+from distrib.fleet.send.broadcaster import Broadcaster
 from distrib.fleet.send.cancelling import Cancellation
 from distrib.fleet.send.purging import Purger
+from distrib.fleet.send.retrying import plan_retry
 from distrib.fleet.store import FleetStore
 from distrib.fleet.watch.broadcast import Broadcast
-from distrib.fleet.watch.history import Entry, read_history
+from distrib.fleet.watch.history import Entry, Filters, read_history
 from distrib.fleet.watch.nodes import Node, read_nodes
+from distrib.fleet.watch.retained import RetainedCommand, read_retained
 from distrib.registry.client import BaseClient
 
 
@@ -43,10 +47,13 @@ class Fleet(BaseClient):
         self.store.close()
 
     @cached_property
-    def _broadcaster(self) -> Broadcaster:
+    def signer(self) -> Signer | None:
         key = self.config.security.signing_key
-        signer = Signer(secret_file(key)) if key else None
-        return Broadcaster(self.store, signer, self.config.register.retention)
+        return Signer(secret_file(key)) if key else None
+
+    @cached_property
+    def _broadcaster(self) -> Broadcaster:
+        return Broadcaster(self.store, self.signer, self.config.register.retention)
 
     def broadcast(
         self,
@@ -166,15 +173,33 @@ class Fleet(BaseClient):
         except RegisterError as error:
             raise type(error)(f"{error}. Nothing was sent") from None
 
+    def retry(
+        self, command_id: str, *, interrupted: bool = False, sender: str | None = None
+    ) -> Broadcast:
+        """Send it again to the targets that have not ended ok. A stopped rollout goes on.
+
+        Targets whose outcome is unknown are left out, unless `interrupted` is true.
+        """
+        keys = partial(TrustedKeys, self.config.security.trusted_keys, self.signer)
+        order = plan_retry(self.store, command_id, interrupted, keys)
+        unsigned = Broadcaster(self.store, None, self.config.register.retention)
+        broadcaster = self._broadcaster if order.is_signed else unsigned
+        sent = broadcaster.send(order.request, order.key, sender)
+        with suppress(RegisterError):  # it is sent, and its own record names the first
+            self.store.audit.note(order.last, "retried", sender or this_user(), sent.id)
+        return sent
+
     def resume(self, command_id: str) -> Broadcast:
         """Let a paused rollout go on, at once."""
         broadcast = self.find(command_id)
         broadcast.resume()
         return broadcast
 
-    def cancel(self, command_id: str, *, kill: bool = False) -> Cancellation:
+    def cancel(
+        self, command_id: str, *, kill: bool = False, sender: str | None = None
+    ) -> Cancellation:
         """Settle what has not started. With `kill`, end the rest too, and wait for that."""
-        return cancelling.cancel(self.store, command_id, kill, this_user())
+        return cancelling.cancel(self.store, command_id, kill, sender or this_user())
 
     def find(self, command_id: str) -> Broadcast:
         """A broadcast that was sent earlier, by anyone."""
@@ -188,10 +213,23 @@ class Fleet(BaseClient):
         return read_nodes(self.store, all)
 
     def history(
-        self, *, node: str | None = None, command: str | None = None, limit: int = 20
+        self,
+        *,
+        node: str | None = None,
+        command: str | None = None,
+        sender: str | None = None,
+        since: DurationLike | None = None,
+        failed: bool = False,
+        limit: int = 20,
     ) -> list[Entry]:
         """What has been sent, and what nodes ran on their own, newest first."""
-        return read_history(self.store, node, command, limit)
+        seconds = None if since is None else parse_duration(since)
+        filters = Filters(node, command, sender, seconds, failed)
+        return read_history(self.store, filters, limit).entries
+
+    def retained(self) -> list[RetainedCommand]:
+        """What a new node would run, and which nodes are behind."""
+        return read_retained(self.store)
 
     def forget(self, instance: str) -> list[str]:
         """Stop expecting the nodes that this id or glob matches. Returns their ids."""

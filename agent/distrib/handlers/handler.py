@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from distrib.common.text import did_you_mean
 from distrib.config.settings import Duration, Table, Text, describe
+from distrib.fleet.model.instances import ArgumentFacts
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.handlers import arguments, templates
 from distrib.handlers.action import Action
@@ -125,15 +126,18 @@ class Handler:
         """The typed arguments with their defaults, or UsageError."""
         if not (args or self._declared):
             return {}
-        takes_any = self._action.action.judges_arguments
-        passed_on = args.keys() - self._declared.keys() if takes_any else set()
+        passed_on = args.keys() - self._declared.keys() if self.takes_any_argument else set()
         bound = arguments.bind(self._declared, {k: args[k] for k in args if k not in passed_on})
         if bound:
             self._action.vet(self._texts(bound), self._free.intersection(args))
         return bound | {name: args[name] for name in passed_on}
 
     def invoke(
-        self, args: Mapping[str, Any], command_id: str, scope: Scope = EVERYTHING
+        self,
+        args: Mapping[str, Any],
+        command_id: str,
+        scope: Scope = EVERYTHING,
+        alert: bytes | None = None,
     ) -> Invocation:
         """`args` is what `bind` returned."""
         job = Job(
@@ -143,8 +147,24 @@ class Handler:
             self._texts(args),
             Deadline(self.timeout),
             None if scope.is_everything else scope,
+            alert,
         )
         return Invocation(self._action, job, self._life)
+
+    def arguments(self) -> dict[str, ArgumentFacts]:
+        return {
+            name: ArgumentFacts(
+                it.type,
+                it.required,
+                it.pattern,
+                it.choices and [str(it.text(one)) for one in it.choices],
+            )
+            for name, it in self._declared.items()
+        }
+
+    @property
+    def takes_any_argument(self) -> bool:
+        return self._action.action.judges_arguments
 
     def actions(self) -> Iterable[Action]:
         return self._action.action.actions()

@@ -1,5 +1,6 @@
 """How a run ended, in text that every register can store."""
 
+import threading
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -44,14 +45,25 @@ class Output:
         self._kept = bytearray()
         self._truncated = False
         self._separator = b""
+        self._lock = threading.Lock()
+        #: How many bytes have been written.
+        self.size = 0
 
     def write(self, data: bytes | str) -> None:
-        if data:
-            self._kept += self._separator + (_encode(data) if isinstance(data, str) else data)
-            self._separator = b""
-        if len(self._kept) > OUTPUT_BYTES:
-            self._kept[_HALF:-_HALF] = _GAP
-            self._truncated = True
+        if not data:
+            return
+        data = self._separator + (_encode(data) if isinstance(data, str) else data)
+        with self._lock:
+            self._kept += data
+            self._separator, self.size = b"", self.size + len(data)
+            if len(self._kept) > OUTPUT_BYTES:
+                self._kept[_HALF:-_HALF] = _GAP
+                self._truncated = True
+
+    def tail(self) -> tuple[int, bytes]:
+        """From any thread: its size, and its last bytes."""
+        with self._lock:
+            return self.size, bytes(self._kept[-_HALF:])
 
     def end_line(self) -> None:
         """Makes the next write, if there is one, start on a line of its own."""

@@ -32,14 +32,21 @@ def test_rows_return_to_their_base_after_unwatched_broadcasts_and_passing_nodes(
         name, lapses = f"visitor-{n}", store.now() + 1_000_000
         store.put([Draft([topics.INSTANCES], name, bodies[n % 2], expires_at=lapses, owner=name)])
         fleet.broadcast("ping", to=[stays.id, name], ttl=0.5, key=f"key-{n}" if n % 3 else None)
-    sent, base = time.monotonic(), {topics.INSTANCES: 1, topics.LEASES: 2}
+    sent = time.monotonic()
+    base = {topics.INSTANCES: 1, topics.LEASES: 2, topics.CATALOGS: 1, topics.TOTALS: 1}
+
+    def lasting():
+        """An alert, and the mark that a lost node has raised one, have an expiry of their own."""
+        counts = store.count_below("/distrib/")
+        return {it: counts[it] for it in counts.keys() - {topics.ALERTS, topics.LOST}}
+
     left = sum(store.count_below("/distrib/").values())
-    assert left > 3
+    assert left > 5
     try:
-        wait_for(lambda: store.count_below("/distrib/") == base, 30)
+        wait_for(lambda: lasting() == base, 30)
     finally:
-        assert store.count_below("/distrib/") == base  # shows which are left
-    print(f"{left} rows after the last send, 3 rows {time.monotonic() - sent:.1f} s later")
+        assert lasting() == base  # shows which are left
+    print(f"{left} rows after the last send, 5 rows {time.monotonic() - sent:.1f} s later")
 
 
 def test_an_old_snapshot_neither_blocks_commands_nor_slows_the_poll_much(cluster, request):

@@ -152,3 +152,19 @@ def test_a_tick_whose_commit_went_through_unanswered_runs_once(cluster, clock, p
     wait_for(lambda: any(it.statuses == {"ok": 1} for it in runs(cluster)))
     assert cut.is_set()
     assert node.lines() == ["x"]
+
+
+def test_a_tick_has_failed_if_it_fails_on_one_node_whichever_ends_last(cluster, clock):
+    entry, fails = {"cron": "0 3 * * *", "command": "job"}, {"run": ["false"]}
+    slow = cluster.node("slow", {"job": gated()}, **clock.options, schedule=[entry])
+    cluster.node("quick", {"job": fails}, **clock.options, schedule=[entry])
+    clock.set("02:59:58")
+    runs(cluster)
+
+    def total_with(status):
+        totals = cluster.fleet.store.ledger.totals().by_series.values()
+        return next((it for it in totals if it.series.schedule and status in it.statuses), None)
+
+    wait_for(lambda: total_with("failed"))
+    slow.open_gate()
+    assert wait_for(lambda: total_with("ok")).is_failing

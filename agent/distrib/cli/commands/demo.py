@@ -2,8 +2,17 @@ import click
 
 
 @click.command("demo")
-def command() -> int:
-    """Watch a purge and a broadcast on three real nodes, in a temporary folder."""
-    from distrib.cli.demo.story import demonstrate
+@click.option("--web", is_flag=True, help="Keep a fleet running, and show it in the browser.")
+def command(web: bool) -> int:
+    """Watch a purge and a broadcast on real nodes, in a temporary folder."""
+    from distrib.cli.demo.stage import perform
 
-    return demonstrate()
+    if web:
+        from distrib.cli.commands.serve import import_server
+        from distrib.cli.demo.showcase import show_page
+
+        import_server()
+        return perform(show_page)
+    from distrib.cli.demo.story import tell_story
+
+    return perform(tell_story)

@@ -1,18 +1,26 @@
 import gc
+from collections.abc import Callable
 
 import click
 
 from distrib.cli.common import config_option, load_config
 from distrib.errors import UsageError
 
-_EXTRA = {"starlette", "uvicorn", "prometheus_client"}
+_EXTRA = {"starlette", "uvicorn", "prometheus_client", "jinja2"}
 
 
 @click.command("serve")
 @click.option("--listen", metavar="ADDRESS", help="HOST:PORT or unix:PATH.  [127.0.0.1:8377]")
 @config_option
 def command(listen: str | None) -> None:
-    """Serve the fleet and the register over HTTP."""
+    """Serve the page and the HTTP API."""
+    serve = import_server()
+    gc.freeze()
+    gc.set_threshold(10_000)
+    serve(load_config(), listen)
+
+
+def import_server() -> Callable[..., None]:
     try:
         from distrib.connector.server import serve
     except ModuleNotFoundError as error:
@@ -21,6 +29,4 @@ def command(listen: str | None) -> None:
         raise UsageError(
             f"the connector needs {missing}: in distrib's source, run pip install '.[http]'"
         ) from None
-    gc.freeze()
-    gc.set_threshold(10_000)
-    serve(load_config(), listen)
+    return serve

@@ -2,10 +2,12 @@ import click
 
 from distrib.cli.common import (
     DURATION,
+    WaitOptions,
     common_options,
     ignore_late_option,
     open_fleet,
 )
+from distrib.common.text import printable
 
 
 @click.command("status")
@@ -15,10 +17,16 @@ from distrib.cli.common import (
 @common_options
 def command(command_id: str, wait: float, ignore_late: bool, as_json: bool) -> int:
     """Show each node's result for a command."""
-    broadcast = open_fleet().find(command_id)
+    fleet = open_fleet()
+    broadcast = fleet.find(command_id)
     from distrib.cli.output.progress import print_report, watch
     from distrib.cli.output.report import headline
 
     if not as_json:
         click.echo(headline(broadcast))
-    return print_report(watch(broadcast, wait, ignore_late), as_json)
+        for act in fleet.store.audit.acts(broadcast.id):
+            if act.retry:
+                click.echo(
+                    printable(f"It has been retried since. For that: distrib status {act.retry}")
+                )
+    return print_report(watch(broadcast, WaitOptions(wait, ignore_late=ignore_late)), as_json)

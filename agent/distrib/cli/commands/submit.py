@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from distrib.cli.common import DURATION, open_fleet, parse_pairs, sending_options, waiting_time
+from distrib.cli.common import DURATION, WaitOptions, open_fleet, parse_pairs, sending_options
 from distrib.common.text import did_you_mean, printable
 
 
@@ -12,18 +12,9 @@ from distrib.common.text import did_you_mean, printable
 @click.option("--queue", "-q", required=True, help="The work queue.")
 @click.option("--ttl", type=DURATION, help="How long it may wait for a worker.  [the retention]")
 @sending_options
-def command(
-    name: str,
-    pairs: tuple[str, ...],
-    queue: str,
-    wait: float | None,
-    no_wait: bool,
-    key: str | None,
-    as_json: bool,
-    **options: Any,
-) -> int:
+def command(name: str, pairs: tuple[str, ...], queue: str, key: str | None, **options: Any) -> int:
     """Have exactly one node run a command."""
-    timeout, args, fleet = waiting_time(wait, no_wait), parse_pairs(pairs), open_fleet()
+    waiting, args, fleet = WaitOptions.taken_from(options), parse_pairs(pairs), open_fleet()
     served = fleet.served_queues()
     from distrib.cli.sending import send_and_follow
     from distrib.fleet.watch.broadcast import Broadcast
@@ -35,4 +26,4 @@ def command(
             click.echo(printable(f"distrib: {note}{did_you_mean(queue, served)}"), err=True)
         return task
 
-    return send_and_follow(fleet, send, key, timeout, no_wait, False, as_json)
+    return send_and_follow(fleet, send, key, waiting)

@@ -16,8 +16,9 @@ from distrib.errors import UsageError
 @click.option("--register", "registers", multiple=True, metavar="NAME", help="[the config's]")
 @click.option("--store", "stores", multiple=True, metavar="NAME", help="From [stores].")
 @click.option("--monitor", is_flag=True, help="May read the metrics and the nodes.")
+@click.option("--audit", is_flag=True, help="May see all commands, with arguments and output.")
 @json_option
-def command(name: str, monitor: bool, as_json: bool, **lists: Any) -> None:
+def command(name: str, monitor: bool, audit: bool, as_json: bool, **lists: Any) -> None:
     """Make a token for `distrib serve`, and its config.
 
     The config goes to stdout and the token to stderr. Options may be repeated.
@@ -28,9 +29,13 @@ def command(name: str, monitor: bool, as_json: bool, **lists: Any) -> None:
 
     limits.check_id("token name", name)
     secret = make_secret()
-    token = Token(hash_of(secret), monitor=monitor, **{k: list(v) for k, v in lists.items()})
-    if not (token.handlers or token.read or token.write or monitor):
-        raise UsageError("it would allow nothing: give --handler, --read, --write or --monitor")
+    token = Token(
+        hash_of(secret), monitor=monitor, audit=audit, **{k: list(v) for k, v in lists.items()}
+    )
+    if not (token.handlers or token.read or token.write or monitor or audit):
+        raise UsageError(
+            "it would allow nothing: give --handler, --read, --write, --monitor or --audit"
+        )
     settings = (f"{key} = {_toml(value)}\n" for key, value in msgspec.to_builtins(token).items())
     config = f"\n[connector.tokens.{_toml(name)}]\n{''.join(settings)}"
     if as_json:

@@ -1,15 +1,14 @@
 """What the demo does and says. Each claim is checked against the workers or the disk."""
 
 import os
-import signal
-import sys
 import time
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import closing
 
 import click
 
-from distrib.cli.demo.shop import NODES, PRODUCT, WORKERS, DemoFailedError, Shop
+from distrib.cli.common import WaitOptions
+from distrib.cli.demo.shop import NODES, PRODUCT, WORKERS, Shop
+from distrib.cli.demo.stage import DemoFailedError, Stage
 from distrib.cli.output.progress import follow, print_report
 from distrib.cli.output.report import headline
 
@@ -35,7 +34,7 @@ class _Story:
         self.wait_for_workers("12 cached", since_commit=True)
 
         _say("Stopping web-3's agent. Its processes stop caching, so they cannot go stale.")
-        shop.stop_agent("web-3")
+        shop.stage.stop_agent("web-3")
         self.update(13)
         self.wait_for_workers("13 cached", web_3="13 uncached", since_commit=True)
 
@@ -44,7 +43,7 @@ class _Story:
         self.expect_pages(web_3=_PAGES)
 
         _say("Starting web-3's agent again. It runs what it missed, and its processes cache again.")
-        shop.start_agents("web-3")
+        shop.stage.start_agents("web-3")
         found = shop.fleet.find(missed)
         click.echo(f"$ distrib status {missed}\n{headline(found)}")
         if print_report(found.wait(30), as_json=False):
@@ -67,7 +66,7 @@ class _Story:
         self, answer: str, web_3: str | None = None, since_commit: bool = False
     ) -> None:
         began, wanted = time.monotonic(), _answers(answer, web_3)
-        self.shop.wait_for(lambda: self.shop.answers() == wanted, f"not all serve {answer}")
+        self.shop.stage.wait_for(lambda: self.shop.answers() == wanted, f"not all serve {answer}")
         _show(wanted)
         if since_commit:
             click.echo(f"All fresh {time.monotonic() - began:.2f} s after the commit.")
@@ -84,7 +83,7 @@ class _Story:
                 (self.shop.folder / name / f"{page}.html").write_text("stale")
         click.echo("$ distrib broadcast clearCache")
         broadcast = self.shop.fleet.broadcast("clearCache")
-        if follow(broadcast, 30, no_wait=False, ignore_late=False, as_json=False) != 3:
+        if follow(broadcast, WaitOptions(30)) != 3:
             raise DemoFailedError("the broadcast should end with exit code 3")
         return broadcast.id
 
@@ -95,22 +94,9 @@ class _Story:
             raise DemoFailedError("the folders do not hold what they should")
 
 
-def demonstrate() -> int:
-    # The demo must never reach the user's real fleet, nor pass for a systemd service.
-    for name in ("DISTRIB_URL", "DISTRIB_INSTANCE", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY"):
-        os.environ.pop(name, None)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: sys.exit(1))
-    with TemporaryDirectory(prefix="distrib-demo-") as folder:
-        shop = Shop(Path(folder))
-        try:
-            _Story(shop).play()
-        except DemoFailedError as error:
-            click.echo(f"distrib: {error}", err=True)
-            return 1
-        finally:
-            shop.close()
-    return 0
+def tell_story(stage: Stage) -> None:
+    with closing(Shop(stage)) as shop:
+        _Story(shop).play()
 
 
 def _answers(answer: str, web_3: str | None = None) -> dict[str, list[str]]:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from distrib.cli.common import print_json
+from distrib.cli.common import WaitOptions, print_json
+from distrib.cli.output.logs import LinePrinter, without_ok_outputs
 from distrib.cli.output.report import headline, result_lines, rollout_line, summary, wave_line
-from distrib.cli.output.streams import or_on_stderr, reader_has_gone
+from distrib.cli.output.streams import OutputError, or_on_stderr, reader_has_gone
 from distrib.errors import RegisterError
 from distrib.fleet.model.reports import Report
 from distrib.fleet.watch.broadcast import Broadcast
@@ -17,14 +18,19 @@ if TYPE_CHECKING:
     from rich.live import Live
 
 
-def watch(
-    broadcast: Broadcast, timeout: float | None, ignore_late: bool, steering: bool = False
-) -> Report:
+def watch(broadcast: Broadcast, waiting: WaitOptions, steering: bool = False) -> Report:
     """Ctrl-C ends the wait. With `steering`, Ctrl-C or a closed pipe also pauses a rollout."""
-    progress = _Progress()
-    is_shown = timeout != 0 and (progress.on_terminal or broadcast.record.plan)
+    timeout, ignore_late = waiting.wait, waiting.ignore_late
+    lines = LinePrinter(broadcast, err=waiting.as_json) if waiting.with_output else None
+    progress = _Progress(has_bar=sys.stderr.isatty() and not lines)
+    is_shown = lines or (timeout != 0 and (progress.has_bar or broadcast.record.plan))
 
     def show(report: Report) -> None:
+        if lines:
+            try:
+                lines.show(report)
+            except OutputError:
+                raise KeyboardInterrupt from None
         progress.show(report)
         if steering and broadcast.record.plan and not report.done and reader_has_gone():
             raise KeyboardInterrupt
@@ -49,18 +55,18 @@ def pause(broadcast: Broadcast) -> None:
         raise RegisterError(f"{error}. {advice}") from None
 
 
-def follow(
-    broadcast: Broadcast, timeout: float | None, no_wait: bool, ignore_late: bool, as_json: bool
-) -> int:
+def follow(broadcast: Broadcast, waiting: WaitOptions) -> int:
     """Announce a command that has just been sent, wait, and report. Returns the exit code."""
-    began = time.monotonic()
+    began, as_json = time.monotonic(), waiting.as_json
     announce(broadcast, as_json)
-    if no_wait:
+    if waiting.no_wait:
         if as_json:
             with or_on_stderr("It was sent."):
                 print_json(broadcast.as_sent().as_dict())
         return 0
-    return conclude(watch(broadcast, timeout, ignore_late, steering=True), as_json, began)
+    report = watch(broadcast, waiting, steering=True)
+    is_printed = waiting.with_output and not as_json
+    return conclude(without_ok_outputs(report) if is_printed else report, as_json, began)
 
 
 def announce(broadcast: Broadcast, as_json: bool) -> None:
@@ -88,8 +94,8 @@ def print_report(report: Report, as_json: bool, elapsed: float | None = None) ->
 class _Progress:
     """On stderr: a line for each wave that is over, and on a terminal the answers so far."""
 
-    def __init__(self) -> None:
-        self.on_terminal = sys.stderr.isatty()
+    def __init__(self, has_bar: bool) -> None:
+        self.has_bar = has_bar
         self._live: Live | None = None
         self._waves_shown = 0
 
@@ -100,7 +106,7 @@ class _Progress:
             else:
                 click.echo(line, err=True)
         # Draw nothing once it is done: importing rich takes longer than a quick broadcast.
-        if self.on_terminal and not report.done:
+        if self.has_bar and not report.done:
             self._draw(report)
 
     def _new_waves(self, report: Report) -> list[str]:

@@ -1,13 +1,12 @@
 """A report as text: equal answers are grouped, and problems are never folded away."""
 
-import re
 import shlex
 from collections import Counter
 
 import click
 
 from distrib.common.durations import format_duration, local_time
-from distrib.common.text import counted, grouped, natural_order, printable
+from distrib.common.text import counted, grouped, list_names, printable
 from distrib.fleet.model.reports import Report
 from distrib.fleet.model.requests import Preview
 from distrib.fleet.model.results import Result
@@ -26,7 +25,12 @@ def headline(broadcast: Broadcast) -> str:
     waves = f" in {counted(len(plan.ends), 'wave')}" if plan else ""
     delay = f", delayed by {format_duration(wait / 1e6)}" if wait else ""
     what = f"purge {_brief(command.scope)}" if command.scope else broadcast.command
-    return printable(f"{what} → {targets}{waves}{delay}   id {broadcast.id}")
+    again = (
+        f", a retry of {command.retry_of}{', to be retained' * command.retain}"
+        if command.retry_of
+        else ""
+    )
+    return printable(f"{what} → {targets}{waves}{delay}{again}   id {broadcast.id}")
 
 
 def _brief(scope: Scope) -> str:
@@ -51,7 +55,7 @@ def rollout_line(report: Report) -> str | None:
     if not rollout or rollout.state == "over":
         return None
     if rollout.reason is not None:
-        return printable(f"Stopped: {rollout.reason}.")
+        return printable(f"Stopped: {rollout.reason}. To go on: distrib retry {report.id}")
     place = f"wave {rollout.wave} of {len(rollout.waves)}"
     if rollout.state == "paused":
         return f"Paused after {place}. Go on with: distrib resume {report.id}"
@@ -102,6 +106,12 @@ def _advice(report: Report) -> list[str]:
             printable(f"A lost node may still serve. If it is gone: distrib forget {names}"),
             "Where nodes end with their agents, as containers do, set instance.ephemeral = true.",
         ]
+    if report.left_out:
+        names, advice = (
+            list_names(report.left_out, fold=True),
+            f"distrib retry --interrupted {report.id}",
+        )
+        lines.append(f"Left out, since it may have run there: {names}. To include them: {advice}")
     if report.retained and not report.results:
         lines.append("No node matches now. It is retained, and nodes that match later run it.")
     elif report.retained is False and report.done and report.exit_code == 1:
@@ -148,6 +158,8 @@ def _is_routine(result: Result) -> bool:
 def _detail(result: Result, report: Report) -> str:
     if not result.pending:
         return "\n".join(part for part in (result.error, result.output.rstrip()) if part)
+    if result.awaited and result.started:
+        return f"since {local_time(result.started, report.as_of)}"
     if result.awaited:
         return result.error or ""
     seen = ""
@@ -171,28 +183,3 @@ def _lines(detail: str, results: list[Result], full: bool) -> list[str]:
         median = format_duration(durations[len(durations) // 2])
         lines[-1] = f"{lines[-1]} ({'median ' * (len(results) > 1)}{median})".lstrip()
     return lines
-
-
-def list_names(names: list[str], fold: bool = False) -> str:
-    """With `fold`, consecutive names become a range, and all after three items a count."""
-    names = sorted(map(printable, names), key=natural_order)
-    if not fold:
-        return ", ".join(names)
-    runs: list[list[str]] = []
-    for name in names:
-        # Both tests pass only if it is the same number that counts up throughout the run.
-        if runs and name in _counted_up(runs[-1][-1], 1) & _counted_up(runs[-1][0], len(runs[-1])):
-            runs[-1].append(name)
-        else:
-            runs.append([name])
-    items = [it for run in runs for it in ([run] if len(run) > 3 else [[name] for name in run])]
-    text = ", ".join(f"{it[0]} … {it[-1]}" if len(it) > 1 else it[0] for it in items[:3])
-    return f"{text} and {more:,} more" if (more := sum(map(len, items[3:]))) else text
-
-
-def _counted_up(name: str, by: int) -> set[str]:
-    """Each name that results from raising one of the numbers in `name`."""
-    return {
-        f"{name[: it.start()]}{int(it[0]) + by:0{len(it[0])}}{name[it.end() :]}"
-        for it in re.finditer("[0-9]+", name)
-    }

@@ -1,4 +1,4 @@
-"""The tables of nodes, of the history and of exchanges."""
+"""The tables of nodes, of the history, of retained commands and of exchanges."""
 
 import sys
 import time
@@ -10,12 +10,13 @@ import click
 
 from distrib.cli.common import print_json
 from distrib.common.durations import local_time
-from distrib.common.text import natural_order, printable
+from distrib.common.text import list_names, natural_order, printable
 from distrib.errors import RegisterError, SetupError
 
 if TYPE_CHECKING:
     from distrib.fleet.watch.history import Entry
     from distrib.fleet.watch.nodes import Node
+    from distrib.fleet.watch.retained import RetainedCommand
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -64,11 +65,40 @@ def watch_nodes(read: "Callable[[], list[Node]]", as_json: bool) -> None:
 
 def history_table(entries: "list[Entry]") -> str:
     now = datetime.now(UTC)
-    rows = [[it.id, local_time(it.sent, now), _call(it), it.sender, _end(it)] for it in entries]
-    return _table(["ID", "SENT", "COMMAND", "SENDER", "RESULT"], rows)
+    rows = [
+        [it.id, local_time(it.sent, now), _call(it), it.sender, it.key or "-", _end(it)]
+        for it in entries
+    ]
+    heading, *lines = _table(["ID", "SENT", "COMMAND", "SENDER", "KEY", "RESULT"], rows).split("\n")
+    return "\n".join(
+        [heading, *(line + _trail(it, now) for line, it in zip(lines, entries, strict=True))]
+    )
 
 
-def _call(entry: "Entry") -> str:
+def _trail(entry: "Entry", now: datetime) -> str:
+    """The lines under an entry: whom it was for, and what people have done to it."""
+    notes = [
+        entry.selector.as_options()[:300],
+        entry.retry_of and f"a retry of {entry.retry_of}",
+        entry.schedule and f"on the schedule {entry.schedule}",
+        *(f"{it.action} by {it.by} at {local_time(it.at, now)}" for it in entry.actions),
+    ]
+    return "".join(f"\n    {printable(it)}" for it in notes if it)
+
+
+def retained_table(retained: "list[RetainedCommand]") -> str:
+    now = datetime.now(UTC)
+    rows = [
+        [
+            *(it.id, local_time(it.sent, now), _call(it), it.selector.as_options() or "all"),
+            *(f"{it.nodes:,}", list_names(it.behind, fold=True) or "-"),
+        ]
+        for it in retained
+    ]
+    return _table(["ID", "SENT", "COMMAND", "FOR", "NODES", "BEHIND"], rows)
+
+
+def _call(entry: "Entry | RetainedCommand") -> str:
     text = " ".join([entry.command, *(f"{key}={value}" for key, value in entry.args.items())])
     return text if len(text) <= 48 else f"{text[:47]}…"
 

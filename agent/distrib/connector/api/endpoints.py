@@ -14,12 +14,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from distrib.common.durations import parse_duration
+from distrib.connector.access import Access
 from distrib.connector.api import metrics
 from distrib.connector.api.verdicts import verdict, without_outputs
 from distrib.connector.api.wire import (
     BroadcastRequest,
     NodesQuery,
     PurgeRequest,
+    RetryRequest,
     Sending,
     Sent,
     StatusQuery,
@@ -28,7 +30,7 @@ from distrib.connector.connections import UnsentAnswers
 from distrib.connector.protocol import RefusalError, answer, departure, json_answer
 from distrib.connector.tokens import ForbiddenError, Token
 from distrib.connector.workers import Workers
-from distrib.errors import NotFoundError, RegisterError, UsageError
+from distrib.errors import RegisterError, UsageError
 from distrib.fleet.client import Fleet
 from distrib.fleet.model.commands import CLEAR_CACHE
 from distrib.fleet.model.reports import Report
@@ -47,8 +49,15 @@ class Caller(NamedTuple):
     """A request, and the token that it was authenticated with."""
 
     request: Request
-    token_name: str
-    token: Token
+    access: Access
+
+    @property
+    def token(self) -> Token:
+        return self.access.token
+
+    @property
+    def command_id(self) -> str:
+        return str(self.request.path_params["id"])
 
 
 class Endpoints:
@@ -82,29 +91,35 @@ class Endpoints:
         key = caller.request.headers.get("idempotency-key", secrets.token_hex(12))
         if not re.fullmatch("[ -~]{1,100}", key):
             raise UsageError("an Idempotency-Key is 1 to 100 printable ASCII characters")
-        # Token names hold no slash, so two tokens can never share an idempotency key.
-        sender = f"token:{caller.token_name}"
+        access = caller.access
         try:
             sent = await self._workers.call(
-                lambda: send(key=f"{sender}/{key}", sender=sender, **body.options())
+                lambda: send(key=access.own_key(key), sender=access.sender, **body.options())
             )
         except RegisterError as error:
             advice = f"it may have been sent, so retry with Idempotency-Key: {key}"
             raise RefusalError(503, f"the register cannot be used just now: {advice}") from error
+        return await self._follow_sent(caller, sent, seconds, body.ignore_late)
+
+    async def _follow_sent(
+        self, caller: Caller, sent: Broadcast, seconds: float, ignore_late: bool
+    ) -> Response:
         try:
-            return await self._follow(caller, sent, seconds, body.ignore_late)
+            return await self._follow(caller, sent, seconds, ignore_late)
         except RegisterError:  # it is stored, and an error would make the client send it again
-            return verdict(sent.as_sent(), seconds > 0)
+            return verdict(sent.as_sent(), seconds > 0, caller.request)
 
     async def status(self, caller: Caller, query: StatusQuery) -> Response:
         """How a broadcast stands."""
-        wanted, seconds = caller.request.path_params["id"], parse_duration(query.wait)
-        try:
-            found = await self._workers.call(lambda: self._fleet.find(wanted))
-            caller.token.check_handler(found.command)
-        except (NotFoundError, ForbiddenError):
-            raise NotFoundError(f"this token sees no broadcast of the id {wanted!r:.60}") from None
+        seconds = parse_duration(query.wait)
+        found = await self._workers.call(lambda: caller.access.find(caller.command_id))
         return await self._follow(caller, found, seconds, query.ignore_late)
+
+    async def retry(self, caller: Caller, body: RetryRequest) -> Response:
+        """Send it again to the targets that have not ended ok, and wait."""
+        seconds, retry = parse_duration(body.wait), caller.access.retry
+        sent = await self._workers.call(lambda: retry(caller.command_id, body.interrupted))
+        return await self._follow_sent(caller, sent, seconds, body.ignore_late)
 
     async def _follow(
         self, caller: Caller, broadcast: Broadcast, seconds: float, ignore_late: bool
@@ -122,18 +137,18 @@ class Endpoints:
                 report = watch.report
             else:
                 report = latest or await self._workers.call(lambda: broadcast.report(ignore_late))
-        return verdict(without_outputs(report) if self._unsent.is_full else report, seconds > 0)
+        return verdict(
+            without_outputs(report) if self._unsent.is_full else report,
+            seconds > 0,
+            caller.request,
+        )
 
     async def nodes(self, caller: Caller, query: NodesQuery) -> Response:
         """The nodes."""
-        token = caller.token
-        if not token.handlers and not token.monitor:
-            raise ForbiddenError("this token has no handlers, and is not a monitor's")
+        caller.token.check_fleet()
         nodes = await self._workers.call(lambda: self._fleet.nodes(query.all))
-        self._check_memory()
-        for node in nodes:
-            node.running = [it for it in node.running if it.command in token.handlers]
-        return json_answer(nodes)
+        self._unsent.check_room()
+        return json_answer(caller.access.visible(nodes))
 
     async def send(self, caller: Caller, body: Send) -> Response:
         """Send to a topic."""
@@ -173,7 +188,7 @@ class Endpoints:
         return json_answer(body.as_data(received))
 
     def _receive(self, read: Read) -> list[Received]:
-        self._check_memory()
+        self._unsent.check_room()
         register = read.subscribed(self._registry)
         store, limit = register.store, read.message_limit or MOST_MESSAGES
         sources = [source for name in register.subscriptions for source in sources_of(name)]
@@ -189,10 +204,6 @@ class Endpoints:
             if not received:  # otherwise answer: they may be deleted, and this the only copy
                 raise
         return received
-
-    def _check_memory(self) -> None:
-        if self._unsent.is_full:
-            raise RefusalError(503, "other clients have yet to take large answers: try again")
 
     def _check_place(self, token: Token, asked: Send | Read) -> None:
         token.check_place(asked.register, asked.register_class, self._fleet.config.register.name)

@@ -1,11 +1,11 @@
 """The fleet's state for Prometheus. Its cost does not grow with the history."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import get_args
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from distrib.connector.api.verdicts import without_outputs
@@ -13,6 +13,7 @@ from distrib.fleet.client import Fleet
 from distrib.fleet.model.instances import State
 from distrib.fleet.model.reports import Report
 from distrib.fleet.model.results import Status
+from distrib.fleet.model.totals import Total
 from distrib.fleet.watch.broadcast import Broadcast
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -36,6 +37,7 @@ class FleetMetrics(Collector):
         by_status = {it: statuses[it] for it in get_args(Status)}
         yield _gauges("recent_results", "Results of the newest broadcasts.", "status", by_status)
         yield _latency(reports)
+        yield from _totals(self._fleet.store.ledger.totals().by_series.values())
         yield _gauge("connector_waiting", "Clients that wait for an answer.", self._waiting)
 
     def _recent(self) -> Iterator[Report]:
@@ -47,12 +49,33 @@ class FleetMetrics(Collector):
                 return
 
 
+def _totals(totals: Iterable[Total]) -> list[Metric]:
+    labels = ["command", "origin", "schedule"]
+    results = CounterMetricFamily(
+        "distrib_results", "Results of commands that are over.", labels=[*labels, "status"]
+    )
+    success, failure = (
+        GaugeMetricFamily(
+            f"distrib_last_{it}_timestamp_seconds", f"Its last {it}, or 0.", labels=labels
+        )
+        for it in ("success", "failure")
+    )
+    for total in totals:
+        series = [total.series.command, total.series.origin, total.series.schedule]
+        # Prometheus sees no increase in a counter that first appears with its increase.
+        for status, count in ({"ok": 0, "failed": 0} | total.statuses).items():
+            results.add_metric([*series, status], count)
+        success.add_metric(series, total.succeeded_at / 1e6)
+        failure.add_metric(series, total.failed_at / 1e6)
+    return [results, success, failure]
+
+
 def _latency(reports: list[Report]) -> Metric:
     times = sorted(
         max(it.started.timestamp() + (it.duration or 0) - report.sent.timestamp(), 0)
         for report in reports
         for it in report.results.values()
-        if it.started
+        if it.started and not it.pending
     )
     # No _sum or _count: Prometheus expects those never to fall, and this is a sliding window.
     name = "distrib_recent_latency_seconds"

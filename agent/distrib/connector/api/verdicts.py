@@ -1,6 +1,7 @@
 """A broadcast's report as an HTTP answer. Only work that is done and ok gets status 200."""
 
 from msgspec.structs import replace
+from starlette.requests import Request
 from starlette.responses import Response
 
 from distrib.connector.api.wire import Problem
@@ -8,14 +9,15 @@ from distrib.connector.protocol import CODES, json_answer
 from distrib.fleet.model.reports import Report
 
 
-def verdict(report: Report, has_waited: bool) -> Response:
-    place = f"/v1/broadcasts/{report.id}"
+def verdict(report: Report, has_waited: bool, request: Request) -> Response:
+    place = f"{request.scope['root_path']}/v1/broadcasts/{report.id}"
     state, status, error = "pending", 202, None
     if report.exit_code == 0:
         state, status = "ok", 200
     elif report.exit_code == 1:
         state, status = "failed", 424
-        error = Problem(CODES[status], f"{report.command} has failed: see results")
+        where = "results and left_out" if report.left_out else "results"
+        error = Problem(CODES[status], f"{report.command} has failed: see {where}")
     elif has_waited:
         status = 504
         advice = f"it is stored, so follow {place} and do not send it again"

@@ -10,6 +10,7 @@ from distrib.fleet.model.reports import RolloutReport
 from distrib.fleet.model.requests import BroadcastOptions
 from distrib.fleet.model.results import Result
 from distrib.fleet.model.selector import Patterns, Where
+from distrib.fleet.watch.history import Entry
 
 Seconds = float | str
 
@@ -60,6 +61,40 @@ class StatusQuery(Struct, forbid_unknown_fields=True):
     ignore_late: bool = False
 
 
+class RetryRequest(Struct, forbid_unknown_fields=True):
+    interrupted: bool = False
+    wait: Seconds = 30
+    ignore_late: bool = False
+
+
+class CancelRequest(Struct, forbid_unknown_fields=True):
+    kill: bool = False
+
+
+class LogsQuery(Struct, forbid_unknown_fields=True):
+    node: str | None = None
+
+
+class HistoryQuery(Struct, forbid_unknown_fields=True):
+    node: str | None = None
+    command: str | None = None
+    sender: str | None = None
+    since: Seconds | None = None
+    failed: bool = False
+    limit: int = 20
+    before: str | None = None
+
+
+class History(Struct):
+    entries: list[Entry]
+    #: The `before` with which to go on, or null if nothing older matches.
+    older: str | None
+
+
+class Done(Struct):
+    id: str
+
+
 class NodesQuery(Struct, forbid_unknown_fields=True):
     all: bool = False
 
@@ -89,6 +124,7 @@ class BroadcastAnswer(Struct):
     queue: str | None
     rollout: RolloutReport | None
     retained: bool | None
+    left_out: list[str]
     error: Problem | None
 
 

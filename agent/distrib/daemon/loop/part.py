@@ -26,6 +26,9 @@ class Part:
     def after_turn(self) -> None:
         """Called after all parts have run, even while the register is away."""
 
+    def before_heartbeat(self) -> None:
+        """The registration is about to be renewed."""
+
     def on_heartbeat(self) -> None:
         """The registration has just been renewed."""
 

@@ -20,6 +20,8 @@ class ThisNode:
         self.problems = Problems(log)
         #: The handlers that have a retained command for this node.
         self.retained: list[str] = []
+        #: By id, when each of its running tasks started.
+        self.started: dict[str, int] = {}
         #: False if the agent connects anew for each use, so that polling is costly.
         self.keeps_connection = True
         #: How many nodes were registered when the agent last counted; 0 if it has no need to.

@@ -196,5 +196,6 @@ class Registrar:
             problems=me.problems.listed(),
             clone_of=me.clone_of,
             boot=self._boot,
+            started=me.started,
             applied={name: self._journal.applied(name) for name in me.retained},
         )

@@ -12,6 +12,7 @@ from distrib.common.text import did_you_mean
 from distrib.config.settings import Table, Text
 from distrib.daemon.node.cron import Cron
 from distrib.errors import UsageError
+from distrib.fleet.model.instances import ScheduleFacts
 from distrib.handlers import HandlerTable
 from distrib.registry.messages.bodies import check_body
 
@@ -28,6 +29,8 @@ class Schedule:
     def __init__(self, table: Table, handlers: HandlerTable) -> None:
         settings = table.parse(ScheduleSettings)
         self.on = settings.on
+        line = " ".join(settings.cron.split())[:200]
+        self.facts = ScheduleFacts(settings.command, line, settings.on, settings.timezone)
         self.zone = _zone(table, settings.timezone)
         with table.checking("cron"):
             self.cron = Cron.parse(settings.cron)

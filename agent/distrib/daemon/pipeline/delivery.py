@@ -1,5 +1,6 @@
 """A message on its way through the agent, what admission makes of it, and where it came from."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -28,6 +29,8 @@ class Delivery(Struct, eq=False):
     envelope: Envelope | None = None
     #: Why it is no command, if it is none.
     flaw: str | None = None
+    #: When somebody last asked for its output, by the monotonic clock.
+    followed_at: float = -math.inf
     #: Its result, once the inbox has one.
     answer: Result | None = None
     id: str = ""
@@ -75,6 +78,7 @@ class Runnable(Struct, eq=False):
     #: When a signed or retained command became due, which the journal must know; else 0.
     due: int = 0
     scope: Scope = EVERYTHING
+    alert: bytes | None = None
 
 
 class Answered(Struct, eq=False):

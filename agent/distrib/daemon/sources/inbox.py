@@ -164,6 +164,9 @@ class InboxSource(Source):
                 return
             if message.owner == self._me.incarnation:
                 # Our claim committed but the reply was lost; keep its place in the lane.
+                # If we knew of the claim, a follower has changed the version.
+                if held.message.owner:
+                    held.followed_at = time.monotonic()
                 held.message = message
                 return
         if self._drop(message.key) and message.is_addressable:

@@ -58,6 +58,8 @@ class LocalSource(Part):
         retained_due: int = 0,
         tick: Tick | None = None,
         scope: Scope = EVERYTHING,
+        schedule: tuple[str, int] = ("", 0),
+        alert: bytes | None = None,
     ) -> None:
         """Runs a handler with no signature, so the source must be as trusted as the config.
 
@@ -70,13 +72,14 @@ class LocalSource(Part):
         # No agent admits this kind from an inbox, so after a crash it is answered as interrupted.
         command = Command(self.store.name, make_key(now), "local", handler.name, now, keep_until)
         command.sender, command.keep_until = sender, keep_until
-        command.args, command.retain = {} if retained_due else args, bool(retained_due)
+        command.args, command.retain = args, bool(retained_due)
         command.scope = None if scope.is_everything else scope
         record = Record(records.FORMAT, command, [me.id])
+        record.schedule, record.tick = schedule
         if message := self.store.broadcasts.commit_local(record, me.incarnation, tick):
             delivery = Delivery(self.inbox, message, me.id, name=handler.name, command=command)
             self.runs[key] = run = LocalRun(
-                Runnable(delivery, handler, bound, retained_due, scope), args
+                Runnable(delivery, handler, bound, retained_due, scope, alert), args
             )
             self.inbox.accept(run.runnable)
 

@@ -37,7 +37,7 @@ class QueueSource(Source):
         self._retries: list[tuple[Answered, float]] = []
         #: The versions of the messages whose claim has failed since the last heartbeat.
         self._refused: set[int | None] = set()
-        self._lost_a_race = self._kills_due = self._was_away = self._was_rewound = False
+        self._lost_a_race = self._reread_due = self._was_away = self._was_rewound = False
         self._recall_due = True
         self._turns = 0
         self._take_at = self._resting_until = self._burst_ends = 0.0
@@ -62,13 +62,18 @@ class QueueSource(Source):
     def on_hint(self, hint: bytes) -> None:
         if hint in (TASK_HINT, KILL_HINT):
             self._take_at = 0
-            self._kills_due |= hint == KILL_HINT
+            self._reread_due |= hint == KILL_HINT
         elif hint == TASKS_HINT:
             self._burst_ends = time.monotonic() + BURST_WINDOW
             self._take_at = min(self._take_at, self._burst_ends)
 
     def on_register_poll(self) -> None:
         self.on_hint(KILL_HINT)
+
+    def before_heartbeat(self) -> None:
+        runs = self._pipeline.lanes.executions.values()
+        ours = ((it.runnables[0].delivery, it.started) for it in runs)
+        self._me.started = {it.id: at for it, at in ours if it.source is self}
 
     def on_outage(self) -> None:
         self._was_away = True
@@ -145,9 +150,9 @@ class QueueSource(Source):
         while self._retries:
             self._retry(*self._retries[-1])
             self._retries.pop()
-        if self._kills_due:
-            self._heed_kills()
-            self._kills_due = False
+        if self._reread_due:
+            self._reread_claims()
+            self._reread_due = False
         if self.draining or time.monotonic() >= self._batch.ends_at:
             self._batch.give_back()
             self._take_at = 0
@@ -156,10 +161,20 @@ class QueueSource(Source):
         while self._batch.waiting and self._room > 0:
             self._accept(self._batch.pop())
 
-    def _heed_kills(self) -> None:
+    def _reread_claims(self) -> None:
         waiting = self._claimed(it.delivery for it in self._batch.waiting)
         running = self._claimed(self._active.values())
-        killed = self._store.messages.killed([it.message for it in (*running, *waiting)])
+        rows = self._store.messages.reread_all([it.message for it in (*running, *waiting)])
+        for delivery in running:
+            row = rows.get(delivery.id)
+            if (
+                row
+                and row.owner == self._me.incarnation
+                and row.version != delivery.message.version
+            ):
+                # A follower has changed it.
+                delivery.followed_at, delivery.message.version = time.monotonic(), row.version
+        killed = {key for key, row in rows.items() if row.kill}
         self._pipeline.lanes.kill({it for it in running if it.id in killed})
         if any(it.id in killed for it in waiting):
             self._batch.end()

@@ -88,7 +88,8 @@ class ScheduleSource(LocalSource):
             ):
                 tick = None
         self._unconfirmed[key] = when
-        self.start(key, entry.handler, entry.args, "schedule", tick=tick)
+        schedule = entry.facts.cron, micros(when)
+        self.start(key, entry.handler, entry.args, "schedule", tick=tick, schedule=schedule)
         del self._unconfirmed[key]
 
     def _arm(self, now: float) -> None:

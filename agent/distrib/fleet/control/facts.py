@@ -23,7 +23,9 @@ def gather_facts(store: FleetStore, record: Record) -> Facts:
     if command.is_task:
         for name, message in facts.messages.items():
             if message.owner:
-                facts.worker = store.instances.name_of(message.owner)
+                facts.worker = name = store.instances.name_of(message.owner)
+                if worker := facts.instances.get(name) or store.instances.get(name):
+                    facts.started = worker.registration.started.get(command.id, 0)
             else:
                 facts.ahead = {name: _ahead_in_queue(store, record)}
     else:

@@ -59,6 +59,8 @@ class Housekeeper:
     def _sweep_instances(self, retention: float, heard: int) -> bool:
         store = self._store
         expired, self._last_instance = store.instances.expired(self._last_instance, _PAGE)
+        lost = (it for it in expired if it.state == "lost")
+        store.ledger.note_lost([it for it in lost if it.message.expires_at <= heard])
         long_ago = heard - micros(min(DAY, retention))
         gone = [
             it

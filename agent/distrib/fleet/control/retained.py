@@ -4,7 +4,6 @@ A command is retained as it is sent, so that no node that joins meanwhile misses
 trial: if it fails everywhere, the command that it replaced returns.
 """
 
-import shlex
 from collections.abc import Sequence
 
 from distrib.errors import RegisterError, UsageError
@@ -12,7 +11,6 @@ from distrib.fleet.control.facts import gather_some
 from distrib.fleet.model.instances import Instance
 from distrib.fleet.model.reports import result_of
 from distrib.fleet.model.requests import Request
-from distrib.fleet.model.selector import Selector
 from distrib.fleet.store import FleetStore
 from distrib.fleet.store.retained import as_retained, slot
 from distrib.registry.store import Message
@@ -87,20 +85,10 @@ def check_not_narrowed(store: FleetStore, request: Request, targets: Sequence[In
             and not wider.selector.names_only
             and any(wider.selector.selects(it.id, it.registration) for it in targets)
         ):
+            options = wider.selector.as_options()[:300] or "and no --to"
             raise UsageError(
                 f"{wider.handler} was retained for a wider group, as {wider.id}, and this would "
                 "not change what new nodes run. To run it on these nodes alone, leave out "
-                f"--retain. For new nodes too, send it with --retain {_as_options(wider.selector)}."
+                f"--retain. For new nodes too, send it with --retain {options}."
                 " Nothing was sent"
             )
-
-
-def _as_options(selector: Selector) -> str:
-    pairs = [
-        *(("--to", it) for it in selector.to),
-        *(("--exclude", it) for it in selector.exclude),
-        *(("--where", it) for it in selector.where),
-        *([("--topic", selector.topic)] if selector.topic else []),
-    ]
-    words = [word for pair in pairs for word in pair] + ["--any"] * selector.any
-    return shlex.join(words)[:300] or "and no --to"

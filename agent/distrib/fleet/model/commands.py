@@ -53,6 +53,9 @@ class Command(Struct, omit_defaults=True):
     queue: str = ""
     #: Set for a purge. An agent that does not know this field clears everything.
     scope: Scope | None = None
+    #: For a retry: the id of the first command, and when that was due.
+    retry_of: str = ""
+    first_due: int = 0
 
     @property
     def due(self) -> int:
@@ -90,6 +93,10 @@ _command_decoder = msgspec.json.Decoder(Command)
 
 
 def seal(command: Command, signer: Signer | None) -> bytes:
+    return wrap(sign(command, signer))
+
+
+def sign(command: Command, signer: Signer | None) -> Envelope:
     try:
         data = msgspec.json.encode(command)
     except UnicodeError:
@@ -97,6 +104,10 @@ def seal(command: Command, signer: Signer | None) -> bytes:
     envelope = Envelope(FORMAT, Raw(data))
     if signer:
         envelope.key, envelope.signature = signer.fingerprint, signer.sign(data)
+    return envelope
+
+
+def wrap(envelope: Envelope) -> bytes:
     sealed = msgspec.json.encode(envelope)
     if len(sealed) > ENVELOPE_BYTES:
         raise UsageError("the command and its selector are over the limit of 2 MiB")
@@ -117,8 +128,12 @@ def unseal(body: bytes | None) -> str | Envelope:
 
 
 def seal_retained(command: Command, signer: Signer | None) -> bytes:
-    """Signed separately, so that neither form of the command can pass as the other."""
-    return seal(replace(command, kind="retained", expires=FOREVER), signer)
+    """Signed separately, so that neither form of the command can pass as the other.
+
+    A retry's is dated as the first command, or the nodes that have run that would run it again.
+    """
+    sent = command.first_due or command.sent
+    return seal(replace(command, kind="retained", sent=sent, expires=FOREVER), signer)
 
 
 def read_command(envelope: Envelope) -> Command:

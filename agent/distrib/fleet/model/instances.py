@@ -49,6 +49,34 @@ class Registration(Struct, omit_defaults=True, gc=False):
     #: A copy of `NodeState.boot` and `NodeState.applied`, for an agent whose journal is wiped.
     boot: str = ""
     applied: dict[str, tuple[int, int]] = {}
+    #: When each of its running tasks started. Their rows cannot tell, since leases renew them.
+    started: dict[str, int] = {}
+
+
+class ArgumentFacts(Struct, omit_defaults=True):
+    """Without its default, which may be a secret."""
+
+    type: str
+    required: bool
+    pattern: str | None = None
+    choices: list[str] | None = None
+
+
+class ScheduleFacts(Struct, frozen=True):
+    command: str
+    cron: str
+    on: str
+    timezone: str | None
+
+
+class Catalog(Struct):
+    """What a config declares. Nodes with equal configs share one."""
+
+    #: By handler, its arguments.
+    arguments: dict[str, dict[str, ArgumentFacts]]
+    #: The handlers that also take arguments which they do not declare.
+    open_ended: list[str]
+    schedules: list[ScheduleFacts]
 
 
 class Instance(Struct, gc=False):

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from distrib.common.durations import DAY, LONGEST, micros
 from distrib.fleet.model import records
-from distrib.fleet.model.commands import Command, seal, seal_retained
+from distrib.fleet.model.commands import Command, seal_retained, sign, wrap
 from distrib.fleet.model.records import Record
 from distrib.fleet.model.requests import Audience, Request
 from distrib.fleet.model.signing import Signer
@@ -62,11 +62,15 @@ def prepare(
         queue=request.queue or "",
         scope=request.scope,
     )
-    targets = [it.id for it in audience.targets]
+    if request.retry:
+        command.retry_of, command.first_due = request.retry.of, request.retry.first_due
+    targets, envelope = [it.id for it in audience.targets], sign(command, sender.signer)
     record = Record(records.FORMAT, command, targets, audience.lost, key, audience.plan)
+    record.signed_by, record.signature = envelope.key, envelope.signature
+    record.left_out = request.retry.left_out if request.retry else []
     return Parcel(
         record,
-        seal(command, sender.signer),
+        wrap(envelope),
         request.digest(),
         wakes_all=2 * len(record.first_wave) > audience.fleet_size > 0,
         retained=seal_retained(command, sender.signer) if request.retain else None,

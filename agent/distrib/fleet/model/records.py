@@ -1,11 +1,15 @@
 """What was sent, by whom and to whom."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from distrib.fleet.model.commands import Command
 from distrib.fleet.model.plans import Plan
 
 FORMAT = 1
+
+Verb = Literal["paused", "resumed", "cancelled", "killed", "retried"]
 
 
 class Record(Struct, omit_defaults=True):
@@ -17,6 +21,22 @@ class Record(Struct, omit_defaults=True):
     lost: list[str] = []
     key: str | None = None
     plan: Plan | None = None
+    #: The fingerprint of the key that has signed it, and the signature.
+    signed_by: str | None = None
+    signature: bytes | None = None
+    #: For a schedule's run: the cron line, and the time at which it was due.
+    schedule: str = ""
+    tick: int = 0
+    #: For a retry: the targets that it leaves out because their outcome is unknown.
+    left_out: list[str] = []
+
+    @property
+    def attempt(self) -> int:
+        """Which retry of the first command it is, or 0."""
+        number = (self.key or "").rpartition("/")[2]
+        return (
+            int(number) if self.command.retry_of and number.isdecimal() and len(number) < 5 else 0
+        )
 
     @property
     def addressees(self) -> list[str]:
@@ -27,3 +47,13 @@ class Record(Struct, omit_defaults=True):
     def first_wave(self) -> list[str]:
         """The targets that get it as it is sent."""
         return self.plan.wave(self.targets, 0) if self.plan else self.targets
+
+
+class Act(Struct, omit_defaults=True):
+    """What somebody has done to a command."""
+
+    verb: Verb
+    by: str
+    at: int
+    #: The id of the retry.
+    retry: str | None = None

@@ -29,8 +29,9 @@ class Facts(Struct):
     stopped: Progress | None = None
     #: For the live targets that have not started it: what is ahead of it there.
     ahead: Mapping[str, str] = {}
-    #: The node that has claimed a task.
+    #: The node that has claimed a task, and when it started if that was before its last heartbeat.
     worker: str = ""
+    started: int = 0
     #: Whether later nodes run it, if it was sent to be retained.
     retained: bool | None = None
 
@@ -63,6 +64,8 @@ class Report(Struct):
     rollout: RolloutReport | None = None
     #: Whether later nodes run it; None if it was not sent to be retained.
     retained: bool | None = None
+    #: For a retry: the targets that it leaves out because their outcome is unknown.
+    left_out: list[str] = []
 
     @property
     def ok(self) -> bool:
@@ -82,6 +85,7 @@ class Report(Struct):
             "queue": self.queue,
             "rollout": msgspec.to_builtins(self.rollout),
             "retained": self.retained,
+            "left_out": self.left_out,
         }
 
 
@@ -95,7 +99,7 @@ def build_report(facts: Facts, ignore_late: bool = False) -> Report:
         if not (result.node == "left" and result.instance not in named and result.never_ran)
         and not (ignore_late and result.node in ("late", "lost") and result.never_ran)
     ]
-    exit_code = _exit_code(counted, list(results.values()))
+    exit_code = _exit_code(counted, list(results.values())) or int(bool(record.left_out))
     return Report(
         id=command.id,
         command=command.handler,
@@ -111,6 +115,7 @@ def build_report(facts: Facts, ignore_late: bool = False) -> Report:
         queue=command.queue or None,
         rollout=_rollout(facts),
         retained=facts.retained,
+        left_out=record.left_out,
     )
 
 
@@ -131,7 +136,7 @@ def _task_results(facts: Facts) -> dict[str, Result]:
     result, message = result_of(addressee, facts), facts.messages.get(addressee)
     result.node = None
     if message and message.owner:
-        result.instance = facts.worker
+        result.instance, result.started = facts.worker, moment(facts.started or message.touched_at)
     elif message and message.attempts:
         result.error = f"attempt {message.attempts} has failed, and it will be tried again"
     if result.pending and _lacks_worker(facts):
@@ -184,7 +189,7 @@ def result_of(target: str, facts: Facts) -> Result:
     if message is None:
         result.status, result.error = "interrupted", "its message is gone, and no result is stored"
     elif message.owner:
-        result.status = "running"
+        result.status, result.started = "running", moment(message.touched_at)
     elif facts.now >= facts.record.command.expires and not message.attempts:
         result.status, result.error = "expired", "it expired before the node started it"
     elif facts.now < facts.record.command.not_before:

@@ -43,6 +43,16 @@ class BroadcastOptions(TypedDict, total=False):
     max_failures: Share | None
 
 
+class Retry(Struct):
+    #: The id of the first command, and when that was due.
+    of: str
+    first_due: int
+    #: It goes only to these, of the nodes that its selector matches.
+    targets: list[str]
+    #: Those that it leaves out because their outcome is unknown.
+    left_out: list[str]
+
+
 class Request(Struct, omit_defaults=True):
     """A checked request to send a command.
 
@@ -60,6 +70,7 @@ class Request(Struct, omit_defaults=True):
     pace: Pace | None = None
     queue: str | None = None
     scope: Scope | None = None
+    retry: Retry | None = None
     #: These two only guide the checks of the selector, so they are not in the digest.
     allow_unmatched: bool = False
     own_id: str | None = None
@@ -163,16 +174,28 @@ def preview(request: Request, instances: list[Instance]) -> Preview:
 
 def pick_audience(request: Request, instances: list[Instance]) -> Audience:
     """Only a retained command may have no targets, because nodes that join later run it too."""
-    if instances or request.retain:
-        _check_selector(request, instances)
-    present = [it for it in instances if not it.is_gone]
-    targets, plan = _pick_targets(request, present), None
+    present, plan = [it for it in instances if not it.is_gone], None
+    if request.retry:
+        targets = _still_there(request.retry, request.selector, present)
+    else:
+        if instances or request.retain:
+            _check_selector(request, instances)
+        targets = _pick_targets(request, present)
     lost = [it.id for it in targets if it.state == "lost"]
     live = sum(it.state == "live" for it in targets)
     if request.pace and targets:
         targets.sort(key=lambda it: (it.state != "live", natural_order(it.id)))
         plan = make_plan(request.pace, live, len(targets))
     return Audience(targets, lost, plan, live, 0 if names_few(request.selector) else len(present))
+
+
+def _still_there(retry: Retry, selector: Selector, present: list[Instance]) -> list[Instance]:
+    names, matches = set(retry.targets), selector.matcher()
+    if targets := [it for it in present if it.id in names and matches(it.id, it.registration)]:
+        return targets
+    raise NoTargetsError(
+        "the nodes that it failed on are gone, or no longer match. Nothing was sent"
+    )
 
 
 def _check_selector(request: Request, known: list[Instance]) -> None:

@@ -1,6 +1,7 @@
 """Which nodes a command is for. It is signed, and each agent checks it against itself."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import translate
@@ -53,6 +54,16 @@ class Selector(Struct, omit_defaults=True):
     def spares(self) -> bool:
         """Whether it says which nodes to leave out."""
         return bool(self.exclude) or any(parse_condition(it).negated for it in self.where)
+
+    def as_options(self) -> str:
+        """As the CLI takes it. Empty for all nodes."""
+        pairs = [
+            *(("--to", it) for it in self.to),
+            *(("--exclude", it) for it in self.exclude),
+            *(("--where", it) for it in self.where),
+            *([("--topic", self.topic)] if self.topic else []),
+        ]
+        return shlex.join([word for pair in pairs for word in pair] + ["--any"] * self.any)
 
     def selects(self, instance: str, node: Selectable) -> bool:
         return self.matcher()(instance, node)

@@ -1,5 +1,6 @@
 """Ed25519 keys and signatures. A key file is one line: what it is, and the key in base64."""
 
+import hmac
 import os
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
@@ -24,18 +25,24 @@ def fingerprint(key: VerifyKey) -> str:
 class Signer:
     def __init__(self, path: Path) -> None:
         self._key = SigningKey(_read_key(path, _PRIVATE))
-        self.fingerprint = fingerprint(self._key.verify_key)
+        self.public_key = self._key.verify_key
+        self.fingerprint = fingerprint(self.public_key)
 
     def sign(self, data: bytes) -> bytes:
         return self._key.sign(_CONTEXT + data).signature
 
+    def derive(self, purpose: bytes) -> bytes:
+        """A secret that only holders of this key can make."""
+        return hmac.digest(bytes(self._key), purpose, "sha256")
+
     def write_public_key(self, path: Path) -> None:
-        _write_key(path, _PUBLIC, bytes(self._key.verify_key), 0o644)
+        _write_key(path, _PUBLIC, bytes(self.public_key), 0o644)
 
 
 class TrustedKeys:
-    def __init__(self, paths: Iterable[Path]) -> None:
-        keys = (VerifyKey(_read_key(path, _PUBLIC)) for path in paths)
+    def __init__(self, paths: Iterable[Path], own: Signer | None = None) -> None:
+        keys = [VerifyKey(_read_key(path, _PUBLIC)) for path in paths]
+        keys += [own.public_key] if own else []
         self._keys = {fingerprint(key): key for key in keys}
         self.fingerprints = list(self._keys)
 

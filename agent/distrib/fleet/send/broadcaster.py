@@ -1,16 +1,14 @@
 """Picks a command's targets, signs it once, and stores it for all of them in one transaction."""
 
 import os
-import pwd
-import socket
 import time
 from collections.abc import Sequence
-from functools import cache
 from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
 from distrib.common import limits
+from distrib.common.users import this_user
 from distrib.errors import RegisterError, SetupError, UsageError
 from distrib.fleet.control.outages import Doubt
 from distrib.fleet.control.retained import check_not_narrowed, fallback_for, retire
@@ -102,7 +100,8 @@ class Broadcaster:
         )
         parcel = prepare(request, audience, sender, key, store.now(), sent)
         if request.retain:
-            check_not_narrowed(store, request, audience.targets)
+            if not request.retry:
+                check_not_narrowed(store, request, audience.targets)
             if not audience.plan:
                 parcel.replaced, parcel.fallback = replaced, fallback_for(store, replaced)
         return parcel, audience.live
@@ -164,16 +163,3 @@ class Broadcaster:
                 f"the key {key!r} was used for a different command, {receipt.id}: choose another"
             )
         return Broadcast(self._store, self._store.broadcasts.get(receipt.id))
-
-
-def this_user() -> str:
-    return _user_at_host(os.geteuid())
-
-
-@cache
-def _user_at_host(uid: int) -> str:
-    try:
-        name = os.environ.get("SUDO_USER") or pwd.getpwuid(uid).pw_name
-    except KeyError:
-        name = str(uid)
-    return f"{name}@{socket.gethostname()}"

@@ -14,6 +14,7 @@ from distrib.fleet.model.records import Record
 from distrib.fleet.model.reports import Report
 from distrib.fleet.model.results import Result
 from distrib.fleet.model.selector import glob_matcher, make_selector
+from distrib.fleet.send.retrying import read_chain
 from distrib.fleet.store import FleetStore
 from distrib.fleet.watch.broadcast import Broadcast
 
@@ -33,14 +34,29 @@ class Cancellation(Struct):
     report: Report | None
 
 
-def cancel(store: FleetStore, command_id: str, kill: bool, sender: str) -> Cancellation:
-    command_id, reason = command_id.strip().upper(), f"cancelled by {sender}"
+def cancel(
+    store: FleetStore, command_id: str, kill: bool, sender: str, dying: float = _DYING
+) -> Cancellation:
+    """It takes the command's later retries back too: one of them may be what is retained now."""
+    command_id = command_id.strip().upper()
     try:
         record = store.broadcasts.get(command_id)
     except NotFoundError:
         if store.retained.drop(command_id):
             return Cancellation(command_id, [], True, None)
         raise
+    later = [it for it in read_chain(store, record) if it.attempt > record.attempt]
+    *retries, own = (_cancel(store, it, kill, sender, dying) for it in (*later, record))
+    own.was_retained |= any(it.was_retained for it in retries)
+    own.running += [name for it in retries for name in it.running]
+    return own
+
+
+def _cancel(
+    store: FleetStore, record: Record, kill: bool, sender: str, dying: float
+) -> Cancellation:
+    command_id, reason = record.command.id, f"cancelled by {sender}"
+    store.audit.note(record.command, "killed" if kill else "cancelled", sender)
     if record.plan:
         Rollout(store, record).cancel(reason)
     was_retained = record.command.retain and store.retained.drop(command_id)
@@ -54,7 +70,7 @@ def cancel(store: FleetStore, command_id: str, kill: bool, sender: str) -> Cance
         store.messages.kill(started)
     if may_have_begun:
         time.sleep(_UNCLAIMED)
-    report = Broadcast(store, record).wait(_DYING if kill and started else 0)
+    report = Broadcast(store, record).wait(dying if kill and started else 0)
     running = [it.instance for it in report.results.values() if it.status == "running"]
     return Cancellation(command_id, running, was_retained, report)
 

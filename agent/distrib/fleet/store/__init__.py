@@ -6,10 +6,13 @@ from typing import Self
 
 from distrib.config import Config
 from distrib.fleet.store import topics
+from distrib.fleet.store.audit import AuditStore
 from distrib.fleet.store.broadcasts import BroadcastStore
 from distrib.fleet.store.instances import InstanceStore
 from distrib.fleet.store.leases import LeaseStore
+from distrib.fleet.store.ledger import LedgerStore
 from distrib.fleet.store.messages import MessageStore
+from distrib.fleet.store.outputs import OutputStore
 from distrib.fleet.store.purges import PurgeStore
 from distrib.fleet.store.results import ResultStore
 from distrib.fleet.store.retained import RetainedStore
@@ -33,6 +36,9 @@ class FleetStore:
         self.rollouts = RolloutStore(sql)
         self.purges = PurgeStore(sql)
         self.leases = LeaseStore(sql)
+        self.ledger = LedgerStore(sql)
+        self.outputs = OutputStore(sql)
+        self.audit = AuditStore(sql)
 
     @classmethod
     def from_config(cls, config: Config, timeout: float = 30) -> Self:

@@ -1,7 +1,7 @@
 """Storing a command with its record, and reading records back."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,6 +16,7 @@ from distrib.fleet.model.records import Record
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.fleet.store import topics
 from distrib.fleet.store.bursts import Bursts
+from distrib.fleet.store.ledger import opening_draft
 from distrib.fleet.store.retained import held_key, slot
 from distrib.fleet.store.rollouts import progress_draft
 from distrib.fleet.store.section import Section, decode
@@ -29,6 +30,8 @@ _RECORD_BYTES = 32 * limits.BODY_BYTES
 #: Larger records are fetched one by one, so that a page stays small.
 _PAGED_BYTES = 64 * 1024
 _SHOWN = 10
+#: A search looks at so many records in one query. Its pages grow to the second size.
+_WINDOW, _LARGEST_PAGE = 20_000, 400
 
 
 class Receipt(Struct):
@@ -36,6 +39,16 @@ class Receipt(Struct):
 
     id: str
     digest: str
+
+
+class RecordPage(NamedTuple):
+    records: Iterable[Record]
+    #: The id down to which all records have been looked at.
+    reached: str
+
+
+class _SignedRecord(Struct):
+    command: msgspec.Raw
 
 
 class Tick(NamedTuple):
@@ -73,7 +86,8 @@ class BroadcastStore(Section):
             commands.seal(replace(command, args={}, scope=command.scope and EVERYTHING), None),
         )
         message = Draft([inbox], command.id, body, expires_at=command.keep_until, owner=incarnation)
-        drafts = [record_draft(record, brief=command.scope is not None), message]
+        is_large = len(msgspec.json.encode(command)) > commands.INLINE_BYTES
+        drafts = [record_draft(record, brief=is_large), message, opening_draft(record)]
         if tick:
             taker = msgspec.json.encode(name)
             drafts.insert(0, Draft([topics.TICKS], tick.key, taker, expires_at=tick.keep_until))
@@ -93,16 +107,13 @@ class BroadcastStore(Section):
         return self._sql.last_touched(topics.BROADCASTS, after=first_key_at(now))
 
     def find(self, command_id: str) -> Record | None:
-        rows = (
-            self._sql.get(it, command_id, _RECORD_BYTES)
-            for it in (topics.BROADCASTS, topics.PURGES)
+        return _usable(decode(self._row(command_id), Record))
+
+    def _row(self, command_id: str) -> Message | None:
+        places = topics.BROADCASTS, topics.PURGES
+        return next(
+            filter(None, (self._sql.get(it, command_id, _RECORD_BYTES) for it in places)), None
         )
-        record = decode(next(filter(None, rows), None), Record)
-        if record is None:
-            return None
-        # Anybody may have stored it, and PostgreSQL fails every query that holds a NUL.
-        names = record.command.id, record.command.queue, *record.targets
-        return None if "\0" in "".join(names) else record
 
     def get(self, command_id: str) -> Record:
         """By an id as a user has typed it."""
@@ -118,10 +129,38 @@ class BroadcastStore(Section):
             return record.command.handler
         return (message.body or b"?").decode(errors="replace").strip('"')[:128]  # a bare name
 
-    def newest_first(self, purges: bool = False) -> Iterator[Record]:
-        topic = topics.PURGES if purges else topics.BROADCASTS
-        rows = self._sql.walk(topic, most_bytes=_PAGED_BYTES, newest=True, page=50)
-        return filter(None, (decode(it, Record) if it.body else self.find(it.key) for it in rows))
+    def newest_first(self) -> Iterator[Record]:
+        return (it for page in self.search({}, None, purges=False) for it in page.records)
+
+    def search(
+        self, mention: Mapping[str, str | None], before: str | None, purges: bool
+    ) -> Iterator[RecordPage]:
+        """Newest first: at least the records whose commands have the first of these fields."""
+        topic, size = topics.PURGES if purges else topics.BROADCASTS, 25
+        parts = [msgspec.json.encode({k: v})[1:-1] for k, v in mention.items() if v]
+        while before != "":
+            if parts:
+                floor = self._sql.key_before(topic, before, _WINDOW)
+                rows = self._sql.scan_containing(topic, parts[0], floor, before, size, _PAGED_BYTES)
+            else:
+                floor = ""
+                rows = self._sql.scan(
+                    topic, after=before, limit=size, most_bytes=_PAGED_BYTES, newest=True
+                )
+            before = rows[-1].key if len(rows) == size else floor
+            found = (_usable(decode(it, Record)) if it.body else self.find(it.key) for it in rows)
+            yield RecordPage(filter(None, found), before)
+            size = min(2 * size, _LARGEST_PAGE)
+
+    def envelope(self, record: Record) -> commands.Envelope:
+        """The whole command, as it was signed."""
+        command_id = record.command.id
+        payload = self._sql.get(topics.PAYLOADS, command_id, commands.ENVELOPE_BYTES)
+        if payload and isinstance(whole := commands.unseal(payload.body), commands.Envelope):
+            return whole
+        stored = decode(self._row(command_id), _SignedRecord)
+        data = stored.command if stored else msgspec.Raw(b"")
+        return commands.Envelope(commands.FORMAT, data, record.signed_by, record.signature)
 
     def ids(self, after: str, limit: int) -> list[str]:
         rows = self._sql.scan(topics.BROADCASTS, after=after, limit=limit, most_bytes=0)
@@ -130,12 +169,21 @@ class BroadcastStore(Section):
     def remove(self, keys: Mapping[str, str | None], purges: bool = False) -> None:
         """By command id, with each one's idempotency key if it has one."""
         # The records go first, so that no report is made of half the results.
-        places = topics.PURGES if purges else topics.BROADCASTS, topics.PAYLOADS, topics.STOPPED
+        places = (
+            [topics.PURGES, topics.OPEN_BULK] if purges else [topics.BROADCASTS, topics.FAILURES]
+        )
+        places += [topics.PAYLOADS, topics.STOPPED]
         rows = [Message(topic, it, None) for topic in places for it in keys]
         self._sql.remove(
             [*rows, *(Message(topics.KEYS, key or it, None) for it, key in keys.items())]
         )
         self._sql.remove_topics([topics.results(it) for it in keys])
+
+
+def _usable(record: Record | None) -> Record | None:
+    """Anybody may have stored it, and PostgreSQL fails every query that holds a NUL."""
+    names = (record.command.id, record.command.queue, *record.targets) if record else ()
+    return None if "\0" in "".join(names) else record
 
 
 def _drafts(parcel: Parcel) -> tuple[list[Draft], list[Draft], Wake]:
@@ -154,6 +202,7 @@ def _drafts(parcel: Parcel) -> tuple[list[Draft], list[Draft], Wake]:
         kept(topics.KEYS, parcel.key, receipt),
         Draft(first, command.id, body, command.not_before, until),
         record_draft(record, brief=is_large),
+        opening_draft(record),
     ]
     replacing: list[Draft] = []
     if is_large or record.plan:

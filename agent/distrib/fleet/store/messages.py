@@ -122,10 +122,10 @@ class MessageStore(Section):
         if returned := self._sql.hand_over(tasks, incarnation, None, self._sql.now()):
             self._sql.wake([it.topic for it in returned], commands.TASK_HINT)
 
-    def killed(self, messages: Sequence[Message]) -> set[str]:
-        """The ids of those whose runs must be ended."""
+    def reread_all(self, messages: Sequence[Message]) -> dict[str, Message]:
+        """By id, and without bodies."""
         places, ids = list({it.topic for it in messages}), [it.key for it in messages]
-        return {it.key for it in self._sql.get_all(places, ids, most_bytes=0) if it.kill}
+        return {it.key: it for it in self._sql.get_all(places, ids, most_bytes=0)}
 
     def release(self, task: Message, ready_at: int) -> bool:
         return self._sql.release(task, ready_at, commands.TASK_HINT)

@@ -1,6 +1,7 @@
 """Stored results. `MessageStore.settle` is what stores them."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -19,6 +20,13 @@ _WITHDRAWN = ("cancelled", "skipped", "expired")
 _decoder = msgspec.json.Decoder(Result)
 
 
+class Tally(NamedTuple):
+    answered: int = 0
+    ok: int = 0
+    #: When the last result was stored.
+    last_at: int = 0
+
+
 def result_draft(command_id: str, result: Result, keep_until: int) -> Draft:
     body = msgspec.json.encode(result)
     return Draft([topics.results(command_id)], result.instance, body, expires_at=keep_until)
@@ -34,6 +42,15 @@ class ResultStore(Section):
 
     def count(self, command_id: str) -> int:
         return self._sql.count(topics.results(command_id))
+
+    def tallies(self, command_ids: Sequence[str]) -> dict[str, Tally]:
+        """By command id, for those that have a result. No output is transferred."""
+        counts = self._sql.count_starting([topics.results(it) for it in command_ids], _OK)
+        return {topics.last_part(topic): Tally(*numbers) for topic, numbers in counts.items()}
+
+    def answered_by(self, name: str, command_ids: Sequence[str]) -> set[str]:
+        found = self._sql.get_all([topics.results(it) for it in command_ids], [name], most_bytes=0)
+        return {topics.last_part(it.topic) for it in found}
 
     def having_any(self, command_ids: Sequence[str]) -> set[str]:
         """The commands that have a result."""

@@ -24,6 +24,17 @@ PAYLOADS = "/distrib/payloads/"
 #: Idempotency keys.
 KEYS = "/distrib/keys/"
 LEASES = "/distrib/leases/"
+#: The commands whose results are yet to be counted. Tasks and purges are apart, as they are many.
+OPEN, OPEN_BULK = "/distrib/open/commands/", "/distrib/open/bulk/"
+TOTALS = "/distrib/totals/"
+#: The ids of the commands that have ended badly.
+FAILURES = "/distrib/failures/"
+#: The alerts that no node has run yet, and the nodes whose loss has raised one.
+ALERTS, LOST = "/distrib/alerts/", "/distrib/lost/"
+#: Who has paused, resumed, cancelled or retried a command.
+ACTS = "/distrib/acts/"
+#: By a config's digest, its handlers' arguments and its schedules.
+CATALOGS = "/distrib/catalogs/"
 
 
 def inbox(instance: str) -> str:
@@ -36,6 +47,10 @@ def queue(name: str) -> str:
 
 def results(command_id: str) -> str:
     return f"{RESULTS}{command_id}/"
+
+
+def output(command_id: str) -> str:
+    return f"/distrib/output/{command_id}/"
 
 
 def last_part(topic: str) -> str:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from distrib.common.durations import DurationLike, parse_duration
+from distrib.common.users import this_user
 from distrib.fleet.control.facts import gather_facts
 from distrib.fleet.control.rollouts import Rollout
 from distrib.fleet.model.plans import FORMAT, Progress
@@ -11,6 +12,7 @@ from distrib.fleet.model.records import Record
 from distrib.fleet.model.reports import Facts, Report, build_report
 from distrib.fleet.model.results import Result
 from distrib.fleet.store import FleetStore
+from distrib.fleet.watch.logs import Log, LogReader, read_logs, results_of
 from distrib.fleet.watch.watch import Watch
 
 
@@ -40,13 +42,25 @@ class Broadcast:
         """How it stands now."""
         return build_report(gather_facts(self._store, self.record), ignore_late)
 
-    def pause(self) -> None:
+    def pause(self, by: str | None = None) -> None:
         """Release no further wave of this rollout."""
-        Rollout(self._store, self.record).pause()
+        if (progress := Rollout(self._store, self.record).pause()) and progress.paused:
+            self._store.audit.note(self.record.command, "paused", by or this_user())
 
-    def resume(self) -> None:
+    def resume(self, by: str | None = None) -> None:
         """Let this rollout go on, at once."""
-        Rollout(self._store, self.record).resume()
+        rollout = Rollout(self._store, self.record)
+        if self._store.rollouts.get(self.id):
+            self._store.audit.note(self.record.command, "resumed", by or this_user())
+        rollout.resume()
+
+    def logs(self, node: str | None = None) -> list[Log]:
+        """Each target's output so far. That of a running one comes from the second call on."""
+        return read_logs(self._store, self.record, results_of(self.report(), node))
+
+    def log_reader(self, node: str | None = None) -> LogReader:
+        """For the `progress` of `wait`: its `read` takes each report, and gives the new lines."""
+        return LogReader(self._store, self.record, node)
 
     def wait(
         self,

@@ -1,25 +1,42 @@
 """What has been sent and run, newest first."""
 
 import heapq
+import math
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
-from itertools import islice, takewhile
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from distrib.common import limits
+from distrib.common.durations import micros
 from distrib.errors import UsageError
 from distrib.fleet.control.facts import gather_facts, gather_some
+from distrib.fleet.model.commands import CLEAR_CACHE
 from distrib.fleet.model.instances import moment
-from distrib.fleet.model.records import Record
+from distrib.fleet.model.records import Record, Verb
 from distrib.fleet.model.reports import build_report, result_of
 from distrib.fleet.model.results import Result
+from distrib.fleet.model.scopes import Scope
+from distrib.fleet.model.selector import Selector
+from distrib.fleet.model.totals import FAILURES
 from distrib.fleet.store import FleetStore
+from distrib.fleet.store.broadcasts import RecordPage
+from distrib.registry.messages.keys import first_key_at
 
 _PURGES_SHOWN = 5
+
+
+class Deed(Struct):
+    action: Verb
+    by: str
+    at: datetime
+    #: The id of the retry.
+    retry: str | None
 
 
 class Entry(Struct):
@@ -35,41 +52,144 @@ class Entry(Struct):
     statuses: dict[str, int]
     #: That of the node that was asked for, or of the only target.
     result: Result | None
+    selector: Selector
+    #: The fingerprint of the key that has signed it.
+    key: str | None
+    is_purge: bool
+    retry_of: str | None
+    #: The cron line, for a schedule's run.
+    schedule: str | None
+    #: Who has paused, resumed, cancelled or retried it.
+    actions: list[Deed]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"result": self.result and self.result.as_dict()}
 
 
-def read_history(store: FleetStore, node: str | None, name: str | None, limit: int) -> list[Entry]:
+class Filters(Struct):
+    node: str | None = None
+    command: str | None = None
+    sender: str | None = None
+    #: Seconds before now.
+    since: float | None = None
+    failed: bool = False
+    #: Only ids below this one.
+    before: str | None = None
+    #: Which commands the reader may see.
+    allows: Callable[[str], bool] = lambda command: True
+
+
+class HistoryPage(NamedTuple):
+    entries: list[Entry]
+    #: The `before` with which to go on. None if nothing older matches.
+    older: str | None
+
+
+def read_history(
+    store: FleetStore, filters: Filters, limit: int, patience: float = math.inf
+) -> HistoryPage:
+    """After `patience` seconds it returns what it has found so far."""
     if not isinstance(limit, int) or not 0 < limit < 2**31:
         raise UsageError("limit must be a whole number from 1 up")
-    return list(islice(_entries(store, node, name), limit))
+    for text in filters.node, filters.command, filters.sender, filters.before:
+        limits.check_name("filter", text or "none", limits.KEY_BYTES)
+    since = 0 if filters.since is None else store.now() - micros(filters.since)
+    entries, deadline = [], time.monotonic() + patience
+    for command_id, record in _candidates(store, filters):
+        if command_id < first_key_at(since):
+            break
+        if record and record.command.sent >= since and (entry := _entry(store, record, filters)):
+            entries.append(entry)
+        if len(entries) == limit or time.monotonic() > deadline:
+            return HistoryPage(entries, command_id)
+    return HistoryPage(entries, None)
 
 
-def _entries(store: FleetStore, node: str | None, name: str | None) -> Iterator[Entry]:
-    # Unless they are asked for, a flood of purges must not hide everything else.
-    purges = takewhile(
-        lambda it: name in (None, it.command.handler), store.broadcasts.newest_first(purges=True)
+def _candidates(store: FleetStore, filters: Filters) -> Iterator[tuple[str, Record | None]]:
+    """Newest first. An id without a record says how far the search has come."""
+    if filters.failed:
+        return _matching(store, filters, _failure_pages(store, filters.before))
+    mention = {"sender": filters.sender, "handler": filters.command}
+
+    def search(purges: bool) -> Iterator[tuple[str, Record | None]]:
+        return _matching(store, filters, store.broadcasts.search(mention, filters.before, purges))
+
+    purges = search(True) if filters.command in (None, CLEAR_CACHE) else iter(())
+    if not (filters.command or filters.sender):  # a flood of purges must not hide everything else
+        newest = _matching(store, filters, store.broadcasts.search({}, None, True))
+        shown = islice((it for it in newest if it[1]), _PURGES_SHOWN)
+        purges = (it for it in shown if not filters.before or it[0] < filters.before)
+    return heapq.merge(search(False), purges, key=lambda it: it[0], reverse=True)
+
+
+def _failure_pages(store: FleetStore, before: str | None) -> Iterator[RecordPage]:
+    for ids in filter(None, store.ledger.may_have_failed(before)):
+        known = store.ledger.failed_among(ids)
+        tallies = store.results.tallies([it for it in ids if it not in known])
+        failed = known | {key for key, it in tallies.items() if it.ok < it.answered}
+        found = (store.broadcasts.find(it) for it in ids if it in failed)
+        yield RecordPage(filter(None, found), ids[-1])
+
+
+def _matching(
+    store: FleetStore, filters: Filters, pages: Iterator[RecordPage]
+) -> Iterator[tuple[str, Record | None]]:
+    node = filters.node
+    claimed = store.messages.claimed(tasks=True) if node else []
+    running = {it.key for _, it in claimed if store.instances.name_of(it.owner or "") == node}
+    for records, reached in pages:
+        ran = set[str]()
+        if node:
+            records = list(records)
+            tasks = [it.command.id for it in records if it.command.is_task]
+            ran = running | store.results.answered_by(node, tasks)
+        for record in records:
+            command = record.command
+            if (
+                filters.allows(command.handler)
+                and filters.command in (None, command.handler)
+                and filters.sender in (None, command.sender)
+                and (not node or node in record.targets or command.id in ran)
+            ):
+                yield command.id, record
+        yield reached, None
+
+
+def _entry(store: FleetStore, record: Record, filters: Filters) -> Entry | None:
+    node, results = filters.node, _results(store, record, filters.node)
+    if node and node not in results:
+        return None
+    judged = [results[node]] if node else results.values()
+    if filters.failed and not any(it.status in (*FAILURES, "skipped") for it in judged):
+        return None
+    only = next(iter(results.values())) if len(results) == 1 else None
+    return describe(store, record, results, results.get(node) if node else only)
+
+
+def describe(
+    store: FleetStore, record: Record, results: dict[str, Result], result: Result | None = None
+) -> Entry:
+    command, acts = record.command, store.audit.acts(record.command.id)
+    return Entry(
+        command.id,
+        command.handler,
+        _as_args(command.scope) if command.scope else command.args,
+        command.sender,
+        moment(command.sent),
+        command.queue or None,
+        dict(Counter(it.status for it in results.values())),
+        result,
+        command.selector,
+        record.signed_by,
+        command.scope is not None,
+        command.retry_of or None,
+        record.schedule or None,
+        [Deed(it.verb, it.by, moment(it.at), it.retry) for it in acts],
     )
-    streams = store.broadcasts.newest_first(), islice(purges, None if name else _PURGES_SHOWN)
-    for record in heapq.merge(*streams, key=lambda it: it.command.id, reverse=True):
-        command = record.command
-        if name not in (None, command.handler) or (node and not _may_involve(store, record, node)):
-            continue
-        results = _results(store, record, node)
-        if node and node not in results:
-            continue
-        only = next(iter(results.values())) if len(results) == 1 else None
-        yield Entry(
-            command.id,
-            command.handler,
-            msgspec.to_builtins(command.scope) if command.scope else command.args,
-            command.sender,
-            moment(command.sent),
-            command.queue or None,
-            dict(Counter(result.status for result in results.values())),
-            results.get(node) if node else only,
-        )
+
+
+def _as_args(scope: Scope) -> dict[str, Any]:
+    return {name: list(it) for name, it in (("tags", scope.tags), ("urls", scope.urls)) if it}
 
 
 def _results(store: FleetStore, record: Record, node: str | None) -> dict[str, Result]:
@@ -81,10 +201,3 @@ def _results(store: FleetStore, record: Record, node: str | None) -> dict[str, R
     others = [target for target in targets if target not in succeeded]
     facts = gather_some(store, record, others)
     return dict.fromkeys(targets, Result("", "ok")) | {it: result_of(it, facts) for it in others}
-
-
-def _may_involve(store: FleetStore, record: Record, node: str) -> bool:
-    """Cheaper than a report."""
-    if not record.command.is_task:
-        return node in record.targets
-    return bool(store.messages.of(record, [node])) or store.results.has(record.command.id, node)

@@ -35,7 +35,10 @@ class Node(Struct, gc=False):
 
 
 def read_nodes(store: FleetStore, gone_too: bool) -> list[Node]:
-    instances = [it for it in store.instances.all() if gone_too or not it.is_gone]
+    return describe_nodes(store, [it for it in store.instances.all() if gone_too or not it.is_gone])
+
+
+def describe_nodes(store: FleetStore, instances: list[Instance]) -> list[Node]:
     backlogs = Counter(store.messages.counts(tasks=False))
     claimed = store.messages.claimed(tasks=False)
     backlogs.subtract(name for name, _ in claimed)

@@ -108,7 +108,10 @@ class RequestTemplate(msgspec.Struct):
             pass
         raise UsageError("url has no valid host and port; in a password, percent-encode / ? and #")
 
-    def fill(self, texts: Mapping[str, str], args: Mapping[str, Any]) -> HttpRequest:
+    def fill(
+        self, texts: Mapping[str, str], args: Mapping[str, Any], json: bytes | None = None
+    ) -> HttpRequest:
+        """`json` is the body, unless the template has one."""
         _, login, _, target = self._parts()
         query = templates.fill(target.removeprefix(self._path()), texts, _percent)
         target = quote(self._fill_path(texts) + query, f"%?{_IN_PATH}")
@@ -127,6 +130,8 @@ class RequestTemplate(msgspec.Struct):
         elif self.body is not None:
             body = msgspec.json.encode(_fill_json(self.body, texts, args), enc_hook=float)
             headers["Content-Type"] = "application/json"
+        elif json is not None:
+            body, headers["Content-Type"] = json, "application/json"
         for name, template in self.headers.items():
             headers[name.title()] = value = templates.fill(template, texts)
             if _SECRET_NAME.search(name):

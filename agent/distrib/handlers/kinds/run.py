@@ -11,6 +11,7 @@ from distrib.config.settings import Text
 from distrib.errors import UsageError
 from distrib.handlers import Action, Context, Job, Outcome, templates
 from distrib.handlers.kinds.shell_syntax import code_positions, refuse_shell_syntax
+from distrib.handlers.runtime.guard import anonymous_file
 from distrib.handlers.runtime.job import PATH
 
 _PLAIN_WORD = re.compile(r"(?!-)[\w@%+=:,./-]*")
@@ -52,7 +53,11 @@ class Run(Action):
                 raise UsageError(f"argument {name} {problem}; a pattern or choices can allow that")
 
     def run(self, job: Job) -> Outcome:
-        return job.spawn([job.fill(word) for word in self.argv], output=job.output)
+        argv = [job.fill(word) for word in self.argv]
+        if job.alert is None:
+            return job.spawn(argv, output=job.output)
+        with anonymous_file(job.alert) as stdin:
+            return job.spawn(argv, stdin, output=job.output)
 
     def check(self, context: Context) -> list[str]:
         return check_program(self.argv[0], context)

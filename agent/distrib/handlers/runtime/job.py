@@ -40,6 +40,8 @@ class Job(Struct, frozen=True):
     deadline: Deadline
     #: For a purge, the tags and URLs that are stale. None if everything is.
     scope: Scope | None = None
+    #: For an alert, its JSON.
+    alert: bytes | None = None
     is_step: bool = False
     family: Family = field(default_factory=Family)
     output: Output = field(default_factory=Output)

@@ -93,6 +93,7 @@ class BaseSqlStore(Store):
         replacing: Sequence[Draft] = (),
         new: Sequence[Draft] = (),
         seen: Message | None = None,
+        removed: Sequence[Message] = (),
     ) -> bool:
         now = self.now()
 
@@ -104,6 +105,7 @@ class BaseSqlStore(Store):
                 for drafts, replace in ((new, False), (replacing, True))
                 if any(draft.topics for draft in drafts)
             ]
+            steps += [Step(link.statement("remove"), self._at(it, None)) for it in removed]
             link.run([*steps, *self.wakeups.in_transaction(link, self.name, wake)])
             return True
 

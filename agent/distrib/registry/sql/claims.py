@@ -67,6 +67,11 @@ class ClaimingStore(BaseSqlStore):
         replies = self._each("claim", (fence is not None,), rows)
         return [new for (_, new), reply in zip(changes, replies, strict=True) if reply.changed]
 
+    def change_versions(self, messages: Sequence[Message]) -> None:
+        """Of those that are unchanged, or still have the same owner."""
+        rows = [self._at(it, it.owner) | {"new_version": new_version()} for it in messages]
+        self._each("lock", (), rows, durable=False)
+
     def mark_kill(self, messages: Sequence[Message]) -> None:
         self._each("mark_kill", (), [self._at(it, None) for it in messages])
 

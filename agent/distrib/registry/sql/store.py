@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.json import encode
 
@@ -40,18 +40,23 @@ class SqlStore(ClaimingStore):
         replacing: Sequence[Draft] = (),
         wake: Wake = _NO_WAKE,
         seen: Message | None = None,
+        removed: Sequence[Message] = (),
     ) -> bool:
         """Store all in one transaction, or nothing if a key of `new` is already taken."""
         try:
-            return self._write(wake, replacing, new, seen)
+            return self._write(wake, replacing, new, seen, removed)
         except DuplicateKeyError:
             return False
 
     def put_if_unchanged(
-        self, seen: Message, drafts: Sequence[Draft], wake: Wake = _NO_WAKE
+        self,
+        seen: Message,
+        drafts: Sequence[Draft],
+        wake: Wake = _NO_WAKE,
+        removed: Sequence[Message] = (),
     ) -> bool:
         """Store all, or nothing if `seen` has changed since it was read."""
-        return self._write(wake, drafts, seen=seen)
+        return self._write(wake, drafts, seen=seen, removed=removed)
 
     def scan(
         self,
@@ -120,6 +125,21 @@ class SqlStore(ClaimingStore):
         params: Params = below(prefix) | {"in_topic": topic, "most_bytes": limits.BODY_BYTES}
         return self._messages(topic, self._one("select_between", **params))
 
+    def scan_containing(
+        self, topic: str, part: bytes, floor: str, before: str | None, limit: int, most_bytes: int
+    ) -> list[Message]:
+        """Newest first, from below the key `before` down to `floor`: those that hold `part`."""
+        params: Params = {"first": floor, "last": before or LAST, "most_bytes": most_bytes}
+        reply = self._one("select_containing", in_topic=topic, part=part, limit=limit, **params)
+        return self._messages(topic, reply)
+
+    def key_before(self, topic: str, before: str | None, skip: int) -> str:
+        """The key that lies `skip` messages below `before`, or "" if there are fewer."""
+        rows = self._one(
+            "key_from_end", in_topic=topic, last=before or LAST, limit=1, skip=skip
+        ).rows
+        return rows[0][0].decode(errors="replace") if rows else ""
+
     def scan_touched(self, topic: str, since: int) -> list[Message]:
         """Like `scan`, of what has been written since then, and without bodies."""
         reply = self._one("select_touched", in_topic=topic, since=since, most_bytes=0)
@@ -148,10 +168,10 @@ class SqlStore(ClaimingStore):
         return None if ready_at is None else int(ready_at)
 
     def walk(
-        self, topic: str, *, most_bytes: int, newest: bool = False, page: int = 100
+        self, topic: str, *, most_bytes: int, newest: bool = False, after: str | None = None
     ) -> Iterator[Message]:
         """`scan`, a page at a time."""
-        after = None
+        page = 100
         while found := self.scan(
             topic, after=after, limit=page, most_bytes=most_bytes, newest=newest
         ):
@@ -165,12 +185,21 @@ class SqlStore(ClaimingStore):
 
     def topics_in_use(self, topics: Sequence[str]) -> list[str]:
         """Those that hold a message."""
+        rows = self._for_topics(topics, "listed_in_use", "in_use_among")
+        return [topic.decode(errors="replace") for (topic,) in rows]
+
+    def count_starting(self, topics: Sequence[str], part: bytes) -> dict[str, list[int]]:
+        """By topic: its messages, those with `part` near their start, and its last write's time."""
+        rows = self._for_topics(topics, "tally_listed", "tally_among", part=part)
+        return {topic.decode(errors="replace"): list(map(int, rest)) for topic, *rest in rows}
+
+    def _for_topics(
+        self, topics: Sequence[str], listed: str, among: str, **params: Any
+    ) -> list[Sequence[Any]]:
         if topics and self.database.address.kind == "postgres":
-            replies = [self._one("listed_in_use", topics=encode(topics))]
-        else:
-            lists = _lists("topic", topics)
-            replies = [self._one("in_use_among", len(it), **it) for it in lists]
-        return [topic.decode(errors="replace") for it in replies for (topic,) in it.rows]
+            return list(self._one(listed, durable=True, topics=encode(topics), **params).rows)
+        lists = _lists("topic", topics)
+        return [row for it in lists for row in self._one(among, len(it), **it | params).rows]
 
     def count_below(self, parent: str) -> dict[str, int]:
         """How many messages each topic below `parent` holds."""

@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import msgspec
+
 from distrib.handlers import Action, Context, Job, Outcome, templates
 from distrib.handlers.kinds.call.pool import Pool
 from distrib.handlers.kinds.call.worker import Mode, Worker
@@ -36,7 +38,8 @@ class Call(Action, dict=True):
     def run(self, job: Job) -> Outcome:
         # Arguments that are meant for other steps or for `env` need not be in the signature.
         in_env = [name for value in job.context.env.values() for name in templates.names(value)]
-        spare = list(job.args) if job.is_step else in_env
+        args = dict(job.args) | ({"alert": msgspec.json.decode(job.alert)} if job.alert else {})
+        spare = list(args) if job.is_step or job.alert else in_env
         pool, env = self._pool, job.environment()
         while True:  # ends with a new worker at the latest, which always gives an outcome
             try:
@@ -44,7 +47,7 @@ class Call(Action, dict=True):
             except CannotStart as error:
                 return Outcome("failed", error=str(error))
             try:
-                outcome = worker.run(job, dict(job.args), spare)
+                outcome = worker.run(job, args, spare)
             except BaseException:
                 worker.stop()
                 raise

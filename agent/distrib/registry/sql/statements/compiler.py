@@ -10,8 +10,15 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from distrib.registry.sql.statements import Statement, compiled_file, key_of, queries
 from distrib.registry.sql.statements.flavours import FLAVOURS
 
-_ONLY_POSTGRES = {"insert_drafts", "listed_in_use", "notify", "select_listed"}
-_NOT_POSTGRES = {"in_use_among", "insert_rows", "lock_keys", "remove_keys", "select_among"}
+_ONLY_POSTGRES = {"insert_drafts", "listed_in_use", "notify", "select_listed", "tally_listed"}
+_NOT_POSTGRES = {
+    "in_use_among",
+    "insert_rows",
+    "lock_keys",
+    "remove_keys",
+    "select_among",
+    "tally_among",
+}
 #: By the type of a query's argument. A number is the length of an IN list.
 _USUAL = {bool: (False, True), int: (1, 2, 4, 8, 16, 32, 64)}
 

@@ -140,9 +140,46 @@ def select_between(db: Flavour) -> sa.Select[Any]:
     return _message(db).where(_IN_TOPIC, _row.key > _text("first"), _row.key < _text("last"))
 
 
-def keys_containing(db: Flavour) -> sa.Select[Any]:
+def _contains(db: Flavour, text: sa.ColumnElement[Any]) -> Condition:
     find = sa.func.strpos if db.dialect.name == "postgresql" else sa.func.instr
-    contains = find(_row.body, _text("part")) > sa.literal_column("0")
+    return find(text, _text("part")) > sa.literal_column("0")
+
+
+def select_containing(db: Flavour) -> sa.Select[Any]:
+    window = _row.key >= _text("first"), _row.key < _text("last")
+    query = _message(db).where(_IN_TOPIC, *window, _contains(db, _row.body))
+    return query.order_by(_row.key.desc()).limit(_number("limit"))
+
+
+def key_from_end(db: Flavour) -> sa.Select[Any]:
+    ordered = (
+        sa.select(_row.key).where(_IN_TOPIC, _row.key < _text("last")).order_by(_row.key.desc())
+    )
+    return ordered.limit(_number("limit")).offset(_number("skip"))
+
+
+def _tally(db: Flavour) -> sa.Select[Any, int, int, Any]:
+    # Only the start of each body is searched, so that no large output is read.
+    start = sa.func.substr(_row.body, sa.literal_column("1"), sa.literal_column("200"))
+    having = sa.func.count(sa.case((_contains(db, start), _row.version)))
+    query = sa.select(_row.topic, sa.func.count(), having, sa.func.max(_row.touched_at))
+    return query.where(_IN_REGISTER).group_by(_row.topic)
+
+
+def tally_listed(db: Flavour) -> sa.Select[Any]:
+    topic = _listed("topics")
+    one = _tally(db).where(_row.topic == topic.c.value).correlate_except(messages)
+    found = one.limit(sa.literal_column("1")).lateral("found")
+    return sa.select(found).select_from(sa.join(topic, found, sa.true()))
+
+
+def tally_among(db: Flavour, topics: int) -> sa.Select[Any, int, int, Any]:
+    query = _tally(db).where(_among("topic", topics))
+    return query.with_hint(messages, "FORCE INDEX (PRIMARY)", "mysql")
+
+
+def keys_containing(db: Flavour) -> sa.Select[Any]:
+    contains = _contains(db, _row.body)
     query = sa.select(_row.key).where(_IN_TOPIC, _row.key > _text("after"), contains)
     return query.order_by(_row.key).limit(_number("limit"))
 

@@ -1,0 +1,19 @@
+"""Who is acting, for the history."""
+
+import os
+import pwd
+import socket
+from functools import cache
+
+
+def this_user() -> str:
+    return _user_at_host(os.geteuid())
+
+
+@cache
+def _user_at_host(uid: int) -> str:
+    try:
+        name = os.environ.get("SUDO_USER") or pwd.getpwuid(uid).pw_name
+    except KeyError:
+        name = str(uid)
+    return f"{name}@{socket.gethostname()}"

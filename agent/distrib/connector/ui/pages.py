@@ -1,0 +1,163 @@
+"""The page's routes, and what they share: the session, the forms, the headers and the errors."""
+
+from collections.abc import Awaitable, Callable
+from urllib.parse import parse_qsl
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from distrib.common.logs import Logger
+from distrib.connector.access import Access
+from distrib.connector.protocol import answer, explain, read_body
+from distrib.connector.settings import Settings
+from distrib.connector.tokens import ForbiddenError
+from distrib.connector.ui import activity, overview, sending
+from distrib.connector.ui.rendering import MEDIA_TYPES, asset, make_templates
+from distrib.connector.ui.sessions import COOKIE, LIFETIME, Sessions
+from distrib.connector.ui.visit import Redirect, Screen, View, Visit
+from distrib.connector.workers import Workers
+from distrib.fleet.client import Fleet
+
+_VIEWS: list[tuple[str, str, View]] = [
+    ("GET", "/", overview.fleet),
+    ("GET", "/nodes/{id}", overview.node),
+    ("GET", "/queues", overview.queues),
+    ("GET", "/schedules", overview.schedules),
+    ("GET", "/retained", overview.retained),
+    ("GET", "/activity", activity.history),
+    ("GET", "/activity/{id}", activity.broadcast),
+    ("POST", "/activity/{id}", activity.steer),
+    ("GET", "/send", sending.command_form),
+    ("POST", "/send", sending.send_command),
+    ("GET", "/purge", sending.purge_form),
+    ("POST", "/purge", sending.send_purge),
+]
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Referrer-Policy": "same-origin",
+}
+_FOREIGN_FORM = "this form is out of date, or is another site's: reload the page and try again"
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class Pages:
+    def __init__(self, fleet: Fleet, workers: Workers, settings: Settings, log: Logger) -> None:
+        self._fleet, self._workers, self._settings, self._log = fleet, workers, settings, log
+        self._sessions = Sessions(settings.tokens, fleet.signer)
+        self._templates = make_templates(settings.path_prefix)
+
+    def routes(self) -> list[Route]:
+        endpoints = [
+            *((method, path, self._signed_in(view)) for method, path, view in _VIEWS),
+            ("GET", "/sign-in", self._sign_in_form),
+            ("POST", "/sign-in", self._sign_in),
+            ("POST", "/sign-out", self._sign_out),
+        ]
+        routes = [Route(path, self._explained(it), methods=[verb]) for verb, path, it in endpoints]
+        return [*routes, Route("/static/{name}", _asset)]
+
+    def error_page(self, request: Request, status: int, message: str) -> Response:
+        return self._render(
+            request, Screen("error", {"status": status, "message": message}, status)
+        )
+
+    def _explained(self, endpoint: Endpoint) -> Endpoint:
+        async def serve(request: Request) -> Response:
+            try:
+                response = await endpoint(request)
+            except Exception as error:
+                response = self.error_page(request, *explain(error, self._log))
+            if request.method == "POST":  # an open page asks each second, and would fill the log
+                access, route = self._access(request), request.scope["route"].path
+                name, status = access and access.name, response.status_code
+                self._log.info("request", route=route, token=name, status=status)
+            return response
+
+        return serve
+
+    def _signed_in(self, view: View) -> Endpoint:
+        async def serve(request: Request) -> Response:
+            is_post = request.method == "POST"
+            if not (access := self._access(request)):
+                return self._redirect("/sign-in")
+            access.token.check_fleet()
+            given = await self._own_form(request) if is_post else dict(request.query_params)
+            visit = Visit(access, given | request.path_params)
+
+            def respond() -> Response:
+                if isinstance(outcome := view(visit), Redirect):
+                    return self._redirect(outcome.path)
+                return self._render(request, outcome)
+
+            return await self._workers.call(respond)
+
+        return serve
+
+    async def _sign_in_form(self, request: Request) -> Response:
+        return self._render(request, Screen("sign-in", {"problem": None}))
+
+    async def _sign_in(self, request: Request) -> Response:
+        name = self._settings.name_of((await _form(request)).get("token", ""))
+        if name is None:
+            return self._render(request, Screen("sign-in", {"problem": "No such token."}, 401))
+        self._settings.tokens[name].check_fleet()
+        return self._setting_cookie(request, "/", self._sessions.open(name), LIFETIME)
+
+    async def _sign_out(self, request: Request) -> Response:
+        await self._own_form(request)
+        return self._setting_cookie(request, "/sign-in", "", 0)
+
+    def _setting_cookie(self, request: Request, path: str, value: str, lifetime: float) -> Response:
+        response = self._redirect(path)
+        response.set_cookie(
+            COOKIE,
+            value,
+            int(lifetime),
+            path=self._settings.path_prefix or "/",
+            # The browser knows its scheme, whatever a proxy has made of it.
+            secure=request.headers.get("origin", "").startswith("https:"),
+            httponly=True,
+            samesite="lax",
+        )
+        return response
+
+    def _access(self, request: Request) -> Access | None:
+        name = self._sessions.name_in(request.cookies.get(COOKIE, ""))
+        return Access(self._fleet, name, self._settings.tokens[name]) if name else None
+
+    async def _own_form(self, request: Request) -> dict[str, str]:
+        form = await _form(request)
+        if not self._sessions.is_csrf_token(request.cookies.get(COOKIE, ""), form.pop("csrf", "")):
+            raise ForbiddenError(_FOREIGN_FORM)
+        return form
+
+    def _render(self, request: Request, page: Screen) -> Response:
+        text = self._templates.get_template(f"{page.template}.html").render(
+            page.context,
+            access=self._access(request),
+            csrf=self._sessions.csrf_token(request.cookies.get(COOKIE, "")),
+            register=self._fleet.config.register.name,
+        )
+        return answer(text.encode(errors="replace"), "text/html", page.status, _HEADERS)
+
+    def _redirect(self, path: str) -> Response:
+        return answer("", "text/plain", 303, {"Location": self._settings.path_prefix + path})
+
+
+async def _form(request: Request) -> dict[str, str]:
+    if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise ForbiddenError(_FOREIGN_FORM)
+    return dict(parse_qsl((await read_body(request)).decode(errors="replace")))
+
+
+async def _asset(request: Request) -> Response:
+    if (name := request.path_params["name"]) not in MEDIA_TYPES:
+        raise HTTPException(404)
+    headers = {"Cache-Control": "max-age=31536000, immutable"}
+    return answer(asset(name), MEDIA_TYPES[name], 200, headers)

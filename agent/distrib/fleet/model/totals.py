@@ -1,0 +1,74 @@
+"""Counts of results that outlast the history, and what is worth an alert."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from distrib.fleet.model.records import Record
+from distrib.fleet.model.reports import Report
+
+#: `node` is for what a node runs by itself, other than on a schedule.
+Origin = Literal["broadcast", "task", "schedule", "node"]
+FAILURES = ("failed", "timeout", "rejected", "interrupted", "expired")
+
+
+class Series(Struct, frozen=True, array_like=True):
+    command: str
+    origin: Origin
+    #: The cron line of a schedule.
+    schedule: str = ""
+
+
+class Opening(Struct, array_like=True):
+    """Stands for a command until its results have been counted."""
+
+    series: Series
+    #: How many results it will have.
+    expected: int
+    expires: int
+    #: For a schedule's run. The runs of one tick count as one, whichever ends last.
+    tick: int = 0
+    #: Whether it is a failure even if all its results are ok.
+    is_partial: bool = False
+
+
+class Total(Struct):
+    series: Series
+    statuses: dict[str, int] = {}
+    #: When a command last ended ok on all that count, and when one last ended badly; or 0.
+    succeeded_at: int = 0
+    failed_at: int = 0
+    failed_id: str = ""
+    counted_at: int = 0
+
+    @property
+    def is_failing(self) -> bool:
+        return self.failed_at > self.succeeded_at
+
+
+class Alert(Struct, omit_defaults=True):
+    """For a command that has ended badly, or for nodes that have been lost."""
+
+    command_id: str = ""
+    #: How many more of its series were found at the same time.
+    similar: int = 0
+    lost: list[str] = []
+
+
+def opening_of(record: Record) -> Opening:
+    command = record.command
+    origin: Origin = "task" if command.is_task else "broadcast"
+    if command.kind == "local":
+        origin = "schedule" if record.schedule else "node"
+    series = Series(command.handler, origin, record.schedule)
+    return Opening(
+        series, len(record.addressees), command.expires, record.tick, bool(record.left_out)
+    )
+
+
+def has_failed(report: Report) -> bool:
+    """Whether it is over, and has ended badly. A cancel alone is no failure."""
+    if not report.done or (report.rollout and report.rollout.state not in ("over", "stopped")):
+        return False
+    statuses = {it.status for it in report.results.values()}
+    return report.exit_code == 1 and not statuses.isdisjoint((*FAILURES, "skipped"))

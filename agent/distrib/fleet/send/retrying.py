@@ -1,0 +1,164 @@
+"""Sends a command again to the targets on which it has not ended ok.
+
+The retries of one command form a chain, under the idempotency keys `retry/<id>/1`, `/2` and so on.
+So a retry knows what the earlier ones have done, and two at the same moment send only one.
+"""
+
+from collections.abc import Callable
+from itertools import count, pairwise
+from typing import NamedTuple
+
+from distrib.common.text import counted
+from distrib.errors import NoTargetsError, UsageError
+from distrib.fleet.model.commands import Command, read_command
+from distrib.fleet.model.plans import Pace, Plan
+from distrib.fleet.model.records import Record
+from distrib.fleet.model.requests import Request, Retry
+from distrib.fleet.model.results import Result
+from distrib.fleet.model.signing import TrustedKeys
+from distrib.fleet.store import FleetStore
+from distrib.fleet.watch.broadcast import Broadcast
+
+_RECENT_ROLLOUTS = 20
+
+
+class RetryOrder(NamedTuple):
+    request: Request
+    key: str
+    #: False if the first had no signature. A retry must not give it one.
+    is_signed: bool
+    #: The command that it follows.
+    last: Command
+
+
+def plan_retry(
+    store: FleetStore, command_id: str, interrupted: bool, keys: Callable[[], TrustedKeys]
+) -> RetryOrder:
+    chain = read_chain(store, store.broadcasts.get(command_id))
+    first, last = chain[0], chain[-1]
+    command, is_signed = _authentic(store, first, keys)
+    results = _latest_results(store, chain)
+    unknown = [
+        name for name, it in results.items() if it.status == "interrupted" and not interrupted
+    ]
+    due = [name for name, it in results.items() if it.status != "ok" and not it.pending]
+    if not (targets := [name for name in due if name not in unknown]):
+        raise NoTargetsError(f"{_why_nothing(results, unknown)}. Nothing was sent")
+    if command.retain:
+        _check_not_superseded(store, command, {it.command.id for it in chain}, targets)
+    for record in chain:  # it has expired by the clock alone, which may be set back
+        if store.now() >= record.command.expires:
+            store.messages.withdraw(record, "expired", "it expired before the node started it")
+    has_succeeded = any(it.status == "ok" for it in results.values())
+    root = command.retry_of or command.id
+    request = Request(
+        command.handler,
+        command.args,
+        command.selector,
+        retain=command.retain,
+        pace=_pace(first.plan, has_succeeded) if first.plan else None,
+        queue=command.queue or None,
+        scope=command.scope,
+        retry=Retry(root, command.first_due or command.due, sorted(targets), unknown),
+    )
+    return RetryOrder(request, _key(root, last.attempt + 1), is_signed, last.command)
+
+
+def _key(root: str, number: int) -> str:
+    return f"retry/{root}/{number}"
+
+
+def read_chain(store: FleetStore, record: Record) -> list[Record]:
+    """A command and its retries, from the oldest that is still in the history."""
+    root = record.command.retry_of or record.command.id
+    chain = [it] if (it := store.broadcasts.find(root)) else []
+    for number in count(1):
+        receipt = store.broadcasts.receipt(_key(root, number))
+        found = receipt and store.broadcasts.find(receipt.id)
+        if found and found.command.retry_of == root:
+            chain.append(found)
+        elif number > record.attempt:
+            break
+    return chain or [record]
+
+
+def _authentic(
+    store: FleetStore, record: Record, keys: Callable[[], TrustedKeys]
+) -> tuple[Command, bool]:
+    """Anybody who can write to the database may have made the record, and must get no signature."""
+    if record.command.kind == "local":
+        raise UsageError(
+            f"a node ran {record.command.id} by itself: to run it again, broadcast "
+            f"{record.command.handler}. Nothing was sent"
+        )
+    envelope = store.broadcasts.envelope(record)
+    command = read_command(envelope)
+    if (command.id, command.register) != (record.command.id, store.name):
+        raise UsageError(
+            f"the record of {record.command.id} is another command's. Nothing was sent"
+        )
+    if envelope.signature is None and not command.args:
+        return command, False
+    if envelope.signature is None:
+        problem = "its record holds no signature"
+    elif envelope.key not in keys().fingerprints:
+        problem = f"its key {envelope.key!s:.16} is not this sender's, nor in security.trusted_keys"
+    elif keys().refusal(bytes(envelope.command), envelope.key, envelope.signature):
+        problem = "its record does not match its signature"
+    else:
+        return command, True
+    raise UsageError(
+        f"{command.id} cannot be signed again, since {problem}: broadcast it anew. Nothing was sent"
+    )
+
+
+def _latest_results(store: FleetStore, chain: list[Record]) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    for record in chain:
+        report = Broadcast(store, record).report()
+        if report.rollout and report.rollout.state not in ("over", "stopped"):
+            raise UsageError(
+                f"the rollout {report.id} is not over: resume or cancel it first. Nothing was sent"
+            )
+        # A task has one outcome, whichever worker has it.
+        results = report.results if report.queue else results | report.results
+    return results
+
+
+def _why_nothing(results: dict[str, Result], unknown: list[str]) -> str:
+    if unknown:
+        return (
+            f"its outcome on {counted(len(unknown), 'node')} is unknown, and nothing else has "
+            "failed: add --interrupted if it may run there again"
+        )
+    if any(it.pending for it in results.values()):
+        return "nothing has failed so far, and it is still queued or running"
+    return "it is ok everywhere"
+
+
+def _check_not_superseded(
+    store: FleetStore, command: Command, chain: set[str], targets: list[str]
+) -> None:
+    """A retry is the newest command on its nodes, so it would put an old release over a new one."""
+    rollouts = *store.rollouts.unfinished(), *store.rollouts.recently_stopped(_RECENT_ROLLOUTS)
+    nodes = store.instances.find(targets).values()
+    for it in (*store.retained.all(), *map(store.broadcasts.find, rollouts)):
+        if (
+            it
+            and (newer := it.command).retain
+            and newer.handler == command.handler
+            and newer.id not in chain
+            and (newer.first_due or newer.due) > (command.first_due or command.due)
+            and any(newer.selector.selects(node.id, node.registration) for node in nodes)
+        ):
+            raise UsageError(
+                f"a newer {command.handler}, {newer.id}, has taken its place. Nothing was sent"
+            )
+
+
+def _pace(plan: Plan, has_succeeded: bool) -> Pace:
+    """The canary is repeated only if no node has succeeded yet."""
+    sizes = [end - start for start, end in pairwise([0, *plan.ends])] or [1]
+    canary = sizes[0] if plan.canary and not has_succeeded else 0
+    batch = max(sizes[plan.canary :] or sizes)
+    return Pace(str(max(batch, 1)), canary, plan.pause, plan.manual, str(plan.max_failures))
