@@ -16,7 +16,7 @@ PINS := packaging/constraints.txt
 INSTALL := PIP_CONSTRAINT=$(PINS) PIP_BUILD_CONSTRAINT=$(PINS)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-fast test-lowest test-mysql test-systemd chaos soak lint format statements screenshot bench deb
+.PHONY: help demo test test-fast test-lowest test-mysql test-upgrade test-systemd chaos soak lint format statements screenshot bench deb
 .NOTPARALLEL:
 
 help:
@@ -33,6 +33,7 @@ help:
 	@echo "make deb      build $(DEB)"
 	@echo "make test-lowest    a smoke test with the lowest allowed version of each dependency"
 	@echo "make test-mysql MYSQLD=PATH   the tests of the store on a real MySQL, in place of MariaDB"
+	@echo "make test-upgrade   a fleet of 0.1.0, from the git history, is upgraded under traffic"
 	@echo "make test-systemd   as root: test that package in a container that runs systemd"
 
 demo: $(VENV)/.base
@@ -65,6 +66,11 @@ test-mysql: $(VENV)/.dev
 	$(MYSQLD) --version
 	TEST_MYSQLD="$(MYSQLD)" $(VENV)/bin/pytest -k mysql tests/registry tests/upgrades \
 	    tests/registry/sql/test_tls.py tests/registry/sql/test_guests.py tests/registry/sql/test_urls.py $(ARGS)
+
+test-upgrade: $(VENV)/.dev
+	old=$$(mktemp -d) && trap 'rm -rf "$$old"' EXIT && git archive dd72a44 | tar -x -C "$$old" && \
+	$(PYTHON) -m venv "$$old/venv" && $(INSTALL) "$$old/venv/bin/python" $(PIP) "$$old[postgres,mysql]" && \
+	TEST_OLD_DISTRIB="$$old/venv/bin/distrib" $(VENV)/bin/pytest tests/upgrades/test_rolling.py $(ARGS)
 
 chaos: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(ARGS)

@@ -61,7 +61,10 @@ def add_files(root: Path) -> None:
     write(root / "lib/systemd/system-preset/80-distrib.preset", template("preset"))
     for folder, files in {
         "lib/systemd/system": UNITS,
-        "usr/share/distrib": [PROJECT / "config/distrib.toml", PROJECT / "docs/systemd.md"],
+        "usr/share/distrib": [
+            PROJECT / "config/distrib.toml",
+            PROJECT / "docs/reference/systemd.md",
+        ],
         "usr/share/distrib/drop-ins": PACKAGING.glob("drop-ins/*"),
     }.items():
         for file in files:

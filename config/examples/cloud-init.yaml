@@ -1,5 +1,5 @@
 #cloud-config
-# User data for an image that holds the .deb and its drop-ins: see docs/autoscaling.md.
+# User data for an image that holds the .deb and its drop-ins: see docs/how-to/autoscale.md.
 #
 # These files are written before distrib.service starts, so nothing has to start it. Do not move
 # them to runcmd or set `defer`: both come after nginx has started.

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from cli.incident import Incident
 from support.cluster import appends, gated
-from support.incident import Incident
 from support.nodes import DEPLOY, deploy, succeed
 from support.waiting import wait_for
 

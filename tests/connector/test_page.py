@@ -7,11 +7,11 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
+from cli.incident import Incident
 from connector.browser import PHONE, chromium
 from connector.conftest import Connector
 from connector.screenshots import tour
 from support.cluster import appends, gated
-from support.incident import Incident
 from support.waiting import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</pre>"

@@ -100,13 +100,16 @@ class Machine:
         lines = self.run(f"journalctl --output=json {match}").stdout.splitlines()
         return [json.loads(line) for line in lines]
 
-    def configure(self, handlers=""):
-        """Joins a new fleet. Only root can read its URL."""
+    def new_database(self):
+        """Its URL from inside the machine."""
         self.url = self.database.create_database()
         outside = urlsplit(self.url)
         login = outside.netloc.partition("@")[0]
-        inside = f"postgresql://{login}@{outside.path}?host=/db&port={outside.port}"
-        self.write("/etc/credstore/distrib.url", inside, 0o600)
+        return f"postgresql://{login}@{outside.path}?host=/db&port={outside.port}"
+
+    def configure(self, handlers=""):
+        """Joins a new fleet. Only root can read its URL."""
+        self.write("/etc/credstore/distrib.url", self.new_database(), 0o600)
         self.write(CONFIG, _SETTINGS + handlers)
         self.run("cd /etc/distrib; distrib init")
 
@@ -140,5 +143,6 @@ class Machine:
             systemctl stop distrib nginx || true
             rm -rf {CONFIG} /etc/distrib/conf.d/* /var/lib/distrib/* /var/cache/nginx
             rm -rf {AGENT_DROP_INS} {NGINX_DROP_INS} /etc/polkit-1/rules.d/*
-            systemctl reset-failed
+            rm -rf /etc/systemd/system/distrib-clear@.service.d
+            systemctl daemon-reload; systemctl reset-failed
         """)

@@ -15,6 +15,7 @@ from distrib.errors import DistribError
 
 _COMMANDS = [
     "init",
+    "join",
     "agent",
     "broadcast",
     "purge",

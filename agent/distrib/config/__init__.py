@@ -14,11 +14,12 @@ from msgspec import Struct, field, json
 from distrib.common import limits
 from distrib.common.durations import DAY
 from distrib.config.machine import CLOUD_DATA, Cloud, read_cloud
-from distrib.config.settings import BadValue, Duration, Table, Text, read_text
+from distrib.config.settings import BadValue, Duration, Key, Table, Text, read_text
 from distrib.errors import ConfigError, UsageError
 
 LOCAL_FILE = Path("distrib.toml")
 SYSTEM_FILE = Path("/etc/distrib/distrib.toml")
+TOML_VARIABLE = "DISTRIB_CONFIG_TOML"
 
 #: The URL is not quoted: in a malformed URL any part may be the password.
 MALFORMED_URL = "the URL is malformed: it should read SCHEME://USER:PASSWORD@HOST:PORT/DB"
@@ -131,8 +132,17 @@ class InstanceSettings(Struct):
 
 
 class SecuritySettings(Struct):
-    signing_key: Path | None = None
-    trusted_keys: list[Path] = []
+    signing_key: Key | None = None
+    trusted_keys: list[Key] = []
+
+    @property
+    def signing_file(self) -> Path | None:
+        return self.signing_key if isinstance(self.signing_key, Path) else None
+
+    @property
+    def private_key(self) -> Key | None:
+        """Where `signing_key` is to be read."""
+        return secret_file(self.signing_file) if self.signing_file else self.signing_key
 
 
 class Sections(Struct):
@@ -170,6 +180,7 @@ class Config:
             table.merge_file(self.path)
             for file in _drop_ins(self.folder / "conf.d"):
                 table.merge_file(file)
+        table.merge_text(os.environ.get(TOML_VARIABLE, ""), TOML_VARIABLE)
         self._read(table)
 
     @classmethod

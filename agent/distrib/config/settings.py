@@ -22,6 +22,18 @@ from distrib.errors import ConfigError, DistribError, UsageError
 Duration = Annotated[float, "seconds, or text such as 10m"]
 Text = Annotated[str, "text, where a bare number or boolean counts as its spelling"]
 
+
+class KeyText(msgspec.Struct, frozen=True):
+    """A key that the config holds in place of its file's path."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return "a key in the config"  # it may be a private one
+
+
+Key = Annotated[Path | KeyText, "a key's file, or its line"]
+
 S = TypeVar("S", bound=msgspec.Struct)
 Keys = tuple[str, ...]
 
@@ -107,11 +119,16 @@ class Table:
     data: dict[str, Any]
     folder: Path
     keys: Keys = ()
-    origins: dict[Keys, Path] = field(default_factory=dict, repr=False)
+    origins: dict[Keys, Path | str] = field(default_factory=dict, repr=False)
 
     def merge_file(self, path: Path) -> None:
-        """Tables merge key by key, arrays of tables add up, and other values replace."""
-        text = read_text(path)
+        self.merge_text(read_text(path), path)
+
+    def merge_text(self, text: str, path: Path | str) -> None:
+        """Tables merge key by key, arrays of tables add up, and other values replace.
+
+        `path` is the file or the variable that errors name.
+        """
         try:
             data = tomllib.loads(text, parse_float=_SpelledFloat)
             _check_size(data)
@@ -125,7 +142,7 @@ class Table:
         self._merge(self.data, data, path)
 
     def _merge(
-        self, into: dict[str, Any], new: dict[str, Any], path: Path, keys: Keys = ()
+        self, into: dict[str, Any], new: dict[str, Any], path: Path | str, keys: Keys = ()
     ) -> None:
         for key, value in new.items():
             here, old = (*keys, key), into.get(key)
@@ -220,6 +237,9 @@ class Table:
             return parse_duration(value)
         if kind == Text and isinstance(value, int | float):
             return getattr(value, "spelling", str(value).lower())
+        if kind == Key:
+            is_text = isinstance(value, str) and re.match(r"\s*distrib-\w+-key\s", value)
+            return KeyText(value) if is_text else self._scalar(value, Path)
         if kind == bool | Path:
             return value if isinstance(value, bool) else self._scalar(value, Path)
         if kind is Path:

@@ -10,7 +10,7 @@ from typing import cast
 import uvicorn
 
 from distrib.common.logs import make_logger
-from distrib.config import Config, secret_file
+from distrib.config import Config
 from distrib.connector.app import make_app
 from distrib.connector.connections import ClientConnection, UnsentAnswers, discarding_unread_bodies
 from distrib.connector.settings import read_settings
@@ -36,8 +36,8 @@ class _Server(uvicorn.Server):
 def serve(config: Config, listen: str | None = None) -> None:
     """Starts even if the database is down, and answers 503 until it is back."""
     settings, log = read_settings(config), make_logger()
-    if key := config.security.signing_key:
-        Signer(secret_file(key))  # fail on a bad key now, not at the first broadcast
+    if key := config.security.private_key:
+        Signer(key)  # fail on a bad key now, not at the first broadcast
     with suppress(ValueError, OSError):  # each waiting client holds a descriptor
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -37,7 +37,9 @@ def examine(path: str | None, user: str | None = None) -> Iterator[Finding]:
         address = None
         yield problem("config", str(error), "correct register.url, url_file or DISTRIB_URL")
     else:
-        yield ok("config", f"{config.path} is valid" if config.path else "DISTRIB_URL alone")
+        yield ok(
+            "config", f"{config.path} is valid" if config.path else "from the environment alone"
+        )
     yield from check_key_files(config)
     if config.handlers or config.schedule or config.security.trusted_keys:
         yield from check_node_as(service, config) if service else check_node(config)

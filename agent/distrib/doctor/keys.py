@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from distrib.config import Config, secret_file
+from distrib.config import Config
 from distrib.doctor.findings import Finding, note, ok, problem
 from distrib.errors import ConfigError
 from distrib.fleet.model.signing import Signer
@@ -14,23 +14,29 @@ from distrib.registry.sql.connections.address import Address
 
 
 def sender_fingerprint(config: Config) -> str | None:
-    key = config.security.signing_key
+    key = config.security.private_key
     try:
-        return Signer(secret_file(key)).fingerprint if key else None
+        return Signer(key).fingerprint if key else None
     except ConfigError:
         return None
 
 
 def check_key_files(config: Config) -> Iterator[Finding]:
-    if key := config.security.signing_key:
+    if key := config.security.private_key:
         try:
-            yield ok("keys", f"commands are signed with {Signer(secret_file(key)).fingerprint}")
+            yield ok("keys", f"commands are signed with {Signer(key).fingerprint}")
         except ConfigError as error:
             fix = "correct security.signing_key, or make a pair with `distrib keygen`"
             yield problem("keys", str(error), fix)
+    key = config.security.signing_file
     for secret, holds in ((key, "a private key"), (config.register.url_file, "the database's URL")):
         if secret and _mode(secret) & stat.S_IROTH:
             yield problem("keys", f"every user can read {secret}, {holds}", _chmod("o-rwx", secret))
+    for file in _deciding_files(config):
+        if file.suffix == ".toml" and _mode(file) & stat.S_IROTH and _holds_private_key(file):
+            yield problem(
+                "keys", f"every user can read {file}, a private key", _chmod("o-rwx", file)
+            )
     if config.path and _holds_password(config) and _mode(config.path) & stat.S_IROTH:
         message = f"every user can read {config.path}, and register.url holds a password"
         yield note("keys", message, "move the URL to a register.url_file of mode 600")
@@ -42,11 +48,15 @@ def check_key_files(config: Config) -> Iterator[Finding]:
 def _deciding_files(config: Config) -> Iterator[Path]:
     if config.path:
         yield from (config.path, config.folder / "conf.d", *config.folder.glob("conf.d/*.toml"))
-    yield from config.security.trusted_keys
+    yield from (it for it in config.security.trusted_keys if isinstance(it, Path))
     for table in config.handlers.values():
         own = table.data.get("trusted_keys", [])
         for name in own if isinstance(own, list) else [own]:
             yield config.folder / os.path.expanduser(str(name))
+
+
+def _holds_private_key(file: Path) -> bool:
+    return file.is_file() and b"distrib-private-key" in file.read_bytes()
 
 
 def _holds_password(config: Config) -> bool:

@@ -48,7 +48,7 @@ def check_node(config: Config) -> Iterator[Finding]:
             except DistribError as error:
                 yield problem("handlers", str(error), "correct it, or the agent will not start")
         own_keys = [key for it in handlers for key in it.trusted_keys or ()]
-        protected += own_keys
+        protected += [it for it in own_keys if isinstance(it, Path)]
         for key in dict.fromkeys([*config.security.trusted_keys, *own_keys]):
             try:
                 TrustedKeys([key])

@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from distrib.config import SYSTEM_FILE, Config
 from distrib.doctor.findings import Finding, note, problem
+from distrib.doctor.needs import Needs
 from distrib.doctor.node import check_node
-from distrib.errors import UsageError
+from distrib.errors import ConfigError, UsageError
 from distrib.handlers.kinds.clear_service import SOCKET_VARIABLE
 from distrib.handlers.runtime.accounts import passwd_entry
 
@@ -73,6 +74,9 @@ def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
     if service.is_unit and not service.pid:
         message = "distrib.service is not running, so its sandbox was not checked"
         yield problem("service", message, "systemctl start distrib; see journalctl -u distrib")
+    refused = list(_check_privileges(service, config)) if service.is_unit else []
+    yield from (it for _, it in refused)
+    doomed = tuple(f"{name}, checked as" for name, _ in refused)
     try:
         env = {
             "PATH": os.environ.get("PATH", os.defpath),
@@ -86,13 +90,46 @@ def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
             [*argv, str(config.path)], env=env, cwd="/", capture_output=True, timeout=_TIMEOUT
         )
         if done.returncode == 0:
-            yield from msgspec.json.decode(done.stdout, type=list[Finding])
+            found = msgspec.json.decode(done.stdout, type=list[Finding])
+            yield from (it for it in found if it.level != "ok" or not it.message.startswith(doomed))
             return
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     except (OSError, KeyError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
         cause = str(error)
     fix = f"install util-linux, and see that {service.user} exists and can run {sys.executable}"
     yield problem("handlers", f"cannot check as {service.user}: {cause}", fix)
+
+
+def _check_privileges(service: Service, config: Config) -> Iterator[tuple[str, Finding]]:
+    """By handler. Only root may ask polkit what another process could do to a unit."""
+    if service.user == "root":
+        return
+    try:
+        needs = Needs(config)
+    except ConfigError:  # the node's checks report it
+        return
+    for name, program in needs.escalations.items():
+        fix = "put the work in a unit of its own, and let the handler run systemctl start"
+        yield name, problem("handlers", f"{name}: {program} does not work under the unit", fix)
+    for name, verb, unit in needs.unit_calls if service.pid else ():
+        if "{" not in unit and not _polkit_allows(service.pid, verb, unit):
+            message = f"{name}: {service.user} may not {verb} {unit}"
+            yield name, problem("handlers", message, "install polkitd, and run `distrib join`")
+
+
+def _polkit_allows(pid: int, verb: str, unit: str) -> bool:
+    argv = [
+        "pkcheck",
+        "--action-id",
+        "org.freedesktop.systemd1.manage-units",
+        "--process",
+        str(pid),
+    ]
+    argv += ["--detail", "unit", unit, "--detail", "verb", verb]
+    try:
+        return subprocess.run(argv, capture_output=True, timeout=30).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
 
 
 def _become(service: Service) -> list[str]:

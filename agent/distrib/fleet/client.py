@@ -9,7 +9,7 @@ from typing import Any, Unpack, cast, overload
 from distrib.common import limits
 from distrib.common.durations import DurationLike, parse_duration
 from distrib.common.users import this_user
-from distrib.config import Config, secret_file
+from distrib.config import Config
 from distrib.errors import RegisterError, UsageError
 from distrib.fleet.model import requests
 from distrib.fleet.model.instances import served_queues
@@ -48,8 +48,8 @@ class Fleet(BaseClient):
 
     @cached_property
     def signer(self) -> Signer | None:
-        key = self.config.security.signing_key
-        return Signer(secret_file(key)) if key else None
+        key = self.config.security.private_key
+        return Signer(key) if key else None
 
     @cached_property
     def _broadcaster(self) -> Broadcaster:

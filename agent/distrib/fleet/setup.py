@@ -48,7 +48,7 @@ def initialise(path: str | None, url: str | None) -> tuple[list[Path], str]:
         address = Address(chosen, file.parent.absolute())
         migrate(chosen, file.parent.absolute())  # first, so that a wrong URL is not written down
         created = _write_config(file, chosen, address) if is_new else []
-        key = Config(file).security.signing_key
+        key = Config(file).security.signing_file
         if key and not key.with_suffix(".pub").exists():
             if key.exists():
                 Signer(key).write_public_key(key.with_suffix(".pub"))

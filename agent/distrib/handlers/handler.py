@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from distrib.common.text import did_you_mean
-from distrib.config.settings import Duration, Table, Text, describe
+from distrib.config.settings import Duration, Key, Table, Text, describe
 from distrib.fleet.model.instances import ArgumentFacts
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.handlers import arguments, templates
@@ -32,7 +31,7 @@ class HandlerOptions(Struct):
     coalesce: bool = False
     on_join: bool = False
     signed: bool = True
-    trusted_keys: list[Path] | None = None
+    trusted_keys: list[Key] | None = None
     lane: Text = ""
     attempts: int = 3
 

@@ -1,5 +1,6 @@
 """An action with its `user`, `cwd` and `env`: a whole handler's work, or one of its steps."""
 
+import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,8 @@ class Surroundings(Struct):
     cwd: Path | None = None
     env: dict[str, Text] = {}
     on_purge: Literal["run", "skip"] | None = None
+    #: The folders that it changes, for `distrib join` to open and `distrib doctor` to check.
+    writes: list[Path] = []
 
 
 _INHERITED = Surroundings()
@@ -75,8 +78,14 @@ class BoundAction:
         )
 
     def check(self, outer: Context) -> list[str]:
+        context = self._within(outer)
+        closed = [
+            f"cannot write to {it}: give the agent's user or a group of it that folder"
+            for it in self._own.writes
+            if not context.account and not os.access(it, os.W_OK | os.X_OK, effective_ids=True)
+        ]
         try:
-            return convert(self.action.check(self._within(outer)), list[str])
+            return closed + convert(self.action.check(context), list[str])
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -3,8 +3,8 @@ import queue
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+from cli.incident import alerting, alerts
 from support.cluster import gated
-from support.incident import alerting, alerts
 from support.nodes import BRIEF, QUICK, problems
 from support.waiting import wait_for
 

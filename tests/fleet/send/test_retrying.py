@@ -1,5 +1,6 @@
 import pytest
 
+from cli.incident import HANDLERS
 from distrib import Fleet
 from distrib.errors import NoTargetsError, UsageError
 from distrib.fleet.model.signing import generate_keys
@@ -8,7 +9,6 @@ from distrib.fleet.store import topics
 from distrib.registry.store import Draft
 from support.cluster import gated
 from support.configs import write_toml
-from support.incident import HANDLERS
 from support.nodes import deploy, statuses
 from support.waiting import wait_for
 

@@ -24,5 +24,11 @@ class Port:
                 return
         raise RuntimeError(f"found no free port on {HOST}")
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.release()
+
     def release(self):
         self._claim.close()

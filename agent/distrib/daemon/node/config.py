@@ -104,4 +104,4 @@ def protected_paths(
         *config.security.trusted_keys,
         *(key for handler in handlers for key in handler.trusted_keys or ()),
     ]
-    return [path for path in paths if path]
+    return [path for path in paths if isinstance(path, Path)]

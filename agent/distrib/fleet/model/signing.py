@@ -10,7 +10,7 @@ from pathlib import Path
 from nacl.exceptions import CryptoError
 from nacl.signing import SigningKey, VerifyKey
 
-from distrib.config.settings import read_text
+from distrib.config.settings import Key, KeyText, read_text
 from distrib.errors import ConfigError
 
 _PRIVATE, _PUBLIC = "distrib-private-key", "distrib-public-key"
@@ -23,7 +23,7 @@ def fingerprint(key: VerifyKey) -> str:
 
 
 class Signer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Key) -> None:
         self._key = SigningKey(_read_key(path, _PRIVATE))
         self.public_key = self._key.verify_key
         self.fingerprint = fingerprint(self.public_key)
@@ -40,7 +40,7 @@ class Signer:
 
 
 class TrustedKeys:
-    def __init__(self, paths: Iterable[Path], own: Signer | None = None) -> None:
+    def __init__(self, paths: Iterable[Key], own: Signer | None = None) -> None:
         keys = [VerifyKey(_read_key(path, _PUBLIC)) for path in paths]
         keys += [own.public_key] if own else []
         self._keys = {fingerprint(key): key for key in keys}
@@ -78,8 +78,8 @@ def _write_key(path: Path, label: str, key: bytes, mode: int) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _read_key(path: Path, label: str) -> bytes:
-    words = read_text(path).split()
+def _read_key(path: Key, label: str) -> bytes:
+    words = (path.text if isinstance(path, KeyText) else read_text(path)).split()
     if words[:1] == [_PRIVATE] and label == _PUBLIC:
         raise ConfigError(f"{path} is a private key: nodes trust the .pub file beside it")
     if words[:1] == [_PUBLIC] and label == _PRIVATE:

@@ -27,6 +27,9 @@ def find_account(user: str) -> Account | None:
     if entry.pw_uid == os.geteuid():
         return None
     if os.geteuid() != 0:
-        raise ValueError(f"only root can act as {user}: run the agent as root, or remove this key")
+        raise ValueError(
+            f"only root can act as {user}: run the agent as root, or remove this key. The packaged "
+            "agent needs none to clear that user's cache: run `distrib join`"
+        )
     groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir)

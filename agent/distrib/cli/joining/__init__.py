@@ -1,0 +1,1 @@
+"""`distrib join`: from an installed package to a ready node."""

@@ -1,0 +1,132 @@
+"""Writes the credential, the config and the unit's rights, and starts the agent."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec import Struct
+
+from distrib.cli.joining.rights import POLKIT_RULE, derive_files
+from distrib.config import SYSTEM_FILE, TOML_VARIABLE, Config, bare_url
+from distrib.config.settings import KeyText, read_text
+from distrib.doctor.findings import Finding
+from distrib.doctor.register import check_connection
+from distrib.doctor.service import Service, check_node_as, find_service
+from distrib.errors import ConfigError, UsageError
+from distrib.fleet.model.signing import TrustedKeys
+from distrib.registry.sql.connections.address import Address
+
+_CREDENTIAL = Path("/etc/credstore/distrib.url")
+_KEY = SYSTEM_FILE.with_name("signing.pub")
+
+
+class Joining(Struct):
+    url: str | None
+    #: A public key's file, or its line.
+    trust: str | None
+    handlers: list[Path]
+    #: For a new config's `[instance]`.
+    id: str | None
+    labels: dict[str, str]
+    ephemeral: bool
+
+
+def configure(asked: Joining) -> list[Path]:
+    """Returns the files that it has changed. If it raises, it has changed none."""
+    if os.geteuid() != 0:
+        raise UsageError("only root can set the service up: use sudo")
+    for name in "DISTRIB_URL", "DISTRIB_INSTANCE", TOML_VARIABLE:  # the service will not have them
+        os.environ.pop(name, None)
+    os.umask(0o022)
+    with ExitStack() as undo:
+        changed = [path for path, text in _given_files(asked) if _replace(path, text, undo)]
+        config = Config(SYSTEM_FILE)
+        if asked.url and config.url != bare_url(asked.url):
+            raise UsageError(f"{SYSTEM_FILE} names another URL: change it there, without --url")
+        TrustedKeys(config.security.trusted_keys)
+        for finding in check_connection(Address.from_config(config), timeout=10):
+            if finding.level == "problem" and finding.check == "schema":
+                raise ConfigError(f"{finding.message}: run `distrib init` on the sender first")
+        rights = derive_files(config, _service(config).user)
+        if rights[POLKIT_RULE] and not shutil.which("pkcheck"):
+            raise ConfigError("a handler runs systemctl, which takes polkit: apt install polkitd")
+        changed += [path for path, text in rights.items() if _replace(path, text, undo)]
+        undo.pop_all()
+    return changed
+
+
+def _given_files(asked: Joining) -> Iterator[tuple[Path, str]]:
+    has_settings = asked.id or asked.labels or asked.ephemeral
+    if not SYSTEM_FILE.exists():
+        if not (asked.url and asked.trust):
+            raise UsageError("a new node needs --url and --trust")
+        yield SYSTEM_FILE, _config_text(asked)
+    elif has_settings and read_text(SYSTEM_FILE) != _config_text(asked):
+        raise UsageError(f"{SYSTEM_FILE} exists: change [instance] there")
+    if asked.url:
+        yield _CREDENTIAL, f"{bare_url(asked.url)}\n"
+    if asked.trust:
+        is_text = asked.trust.startswith("distrib-") and " " in asked.trust
+        line = (asked.trust if is_text else read_text(Path(asked.trust))).strip()
+        TrustedKeys([KeyText(line) if is_text else Path(asked.trust)])
+        if _KEY.exists() and read_text(_KEY).strip() != line:
+            raise UsageError(f"{_KEY} is another key: remove it, or add this to trusted_keys")
+        yield _KEY, f"{line}\n"
+    for file in asked.handlers:
+        yield SYSTEM_FILE.with_name("conf.d") / f"{file.stem}.toml", read_text(file)
+
+
+def _config_text(asked: Joining) -> str:
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    instance = [f"id = {quoted(asked.id)}"] if asked.id else []
+    instance += [f"labels.{quoted(key)} = {quoted(it)}" for key, it in asked.labels.items()]
+    instance += ["ephemeral = true"] * asked.ephemeral
+    lines = [
+        "# Handlers go into conf.d/. After a change to them, run `sudo distrib join` again.",
+        *("[register]", f'url_file = "{_CREDENTIAL}"', ""),
+        *("[security]", f'trusted_keys = ["{_KEY.name}"]', ""),
+        *("[instance]", *instance, ""),
+    ]
+    return "\n".join(lines)
+
+
+def _replace(path: Path, text: str, undo: ExitStack) -> bool:
+    """Empty text removes the file. Returns whether that is a change."""
+    old, new = path.read_bytes() if path.exists() else b"", text.encode()
+    if old != new:
+        _write(path, new)
+        undo.callback(_write, path, old)
+    return old != new
+
+
+def _write(path: Path, content: bytes) -> None:
+    if not content:
+        path.unlink(missing_ok=True)
+        return
+    is_secret = path == _CREDENTIAL
+    path.parent.mkdir(0o700 if is_secret else 0o755, parents=True, exist_ok=True)
+    draft, mode = path.with_name(f".{path.name}.new"), 0o600 if is_secret else 0o644
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
+    draft.replace(path)
+
+
+def _service(config: Config) -> Service:
+    if not (service := find_service(config, None)):
+        raise UsageError(
+            "systemd has no distrib.service: install the package, or run `distrib agent`"
+        )
+    return service
+
+
+def start(config: Config) -> list[Finding]:
+    """Starts the agent anew. Returns the problems that its handlers would have."""
+    for words in ["daemon-reload"], ["restart", "distrib.service"]:
+        subprocess.run(["systemctl", *words], capture_output=True)  # the checks tell what failed
+    return [it for it in check_node_as(_service(config), config) if it.level == "problem"]

@@ -1,0 +1,53 @@
+"""The tutorial and the how-tos, run from their text. Those for the package are in tests/systemd."""
+
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from examples.manual import ManualPage
+from support.cluster import Cluster
+from support.nodes import DEPLOY, catch_up
+from support.purges import RECORDS_SCOPE, purged
+from support.servers import database_of, find_program
+from support.servers.ports import Port
+from support.waiting import wait_for
+
+WEB = {"labels": {"role": "web", "app": "shop"}}
+
+
+@pytest.mark.parametrize("name", ["tutorial.md", "how-to/python-workers.md"])
+def test_a_page_that_starts_from_nothing(name, tmp_path):
+    with Port() as first, Port() as second:
+        ManualPage(name).run(tmp_path, replaced={8001: first.number, 8002: second.number})
+
+
+def test_purging_from_php_and_a_trigger(mysql_url, tmp_path):
+    find_program("php", "php-cli")
+    url, name = urlsplit(mysql_url), database_of(mysql_url)
+    password = unquote(url.password)
+    with Cluster(tmp_path / "cluster", mysql_url) as cluster:
+        node = catch_up(cluster.node(handlers=RECORDS_SCOPE))
+        login = f"host={url.hostname}\nport={url.port}\nuser={url.username}\npassword='{password}'"
+        (cluster.folder / ".my.cnf").write_text(f"[client]\n{login}\n")
+        dsn = f"mysql:host={url.hostname};port={url.port};dbname={name}"
+        env = {"DB_DSN": dsn, "DB_USER": url.username, "DB_PASSWORD": password}
+        ManualPage("how-to/purge-from-php.md").run(cluster.folder, env, {"shop": name})
+        wait_for(lambda: purged(node) == {"/p/42", "product:42"})
+
+
+def test_deploying_from_ci_with_no_file(sqlite_cluster, tmp_path):
+    nodes = sqlite_cluster.nodes(2, DEPLOY, instance=WEB)
+    key = sqlite_cluster.signing_key.read_text().strip()
+    env = {"DISTRIB_URL": sqlite_cluster.url, "SIGNING_KEY": key, "VERSION": "v2", "JOB_ID": 7}
+    for _ in range(2):
+        ManualPage("how-to/deploy-from-ci.md").run(tmp_path, env)
+    assert [it.lines() for it in nodes] == [["v2"], ["v2"]]
+
+
+@pytest.mark.parametrize("name", ["kubernetes", "upgrade", "autoscale"])
+def test_a_pages_commands_for_a_sender(name, sqlite_cluster):
+    sqlite_cluster.nodes(2, DEPLOY, instance=WEB)
+    page = ManualPage(f"how-to/{name}.md")
+    page.blocks = [it for it in page.blocks if it[0].startswith("distrib ")]
+    assert page.blocks
+    page.run(sqlite_cluster.folder)

@@ -1,0 +1,93 @@
+"""`distrib join`, and the how-tos that use the package."""
+
+import json
+
+import pytest
+
+from examples.manual import ManualPage
+
+from .machine import AGENT_DROP_INS, CONFIG
+
+SEND = "cd /root/sender; distrib broadcast --wait 60s"
+
+
+@pytest.fixture
+def join(machine):
+    """The command, on a machine that has a sender's folder too."""
+    url = machine.new_database()
+    machine.run(f"""
+        rm -rf /root/sender /etc/credstore/* /etc/distrib/signing.* /srv/shop
+        mkdir /root/sender; cd /root/sender; distrib init --url '{url}'; cp signing.pub ..
+    """)
+    yield f"distrib join --url '{url}' --trust /root/signing.pub"
+    machine.run("rm /etc/distrib/signing.pub || true")
+
+
+def test_the_how_to_leads_to_a_node_whose_handlers_work(machine, join):
+    page, url = ManualPage("how-to/install.md"), join.split()[3]
+    machine.run("systemctl start nginx")
+    page.check(machine.run(f'sudo() {{ "$@"; }}; URL={url}; cd /root\n{page.script}').stdout)
+
+    machine.run("install -o www-data -m 600 /dev/null /var/cache/nginx/pages/page")
+    for words in "clearCache", "reloadNginx --where role=web", "deploy version=v2":
+        machine.run(f"{SEND} {words}")
+    assert not machine.path("/var/cache/nginx/pages/page").exists()
+    assert machine.path("/srv/shop/v2").exists()
+    assert machine.run("stat -c %a /etc/credstore /etc/credstore/*").stdout.split() == [
+        "700",
+        "600",
+    ]
+
+    machine.run("rm /etc/distrib/conf.d/*; distrib join")
+    assert not machine.path(f"{AGENT_DROP_INS}/join.conf").exists()
+    assert not list(machine.path("/etc/polkit-1/rules.d").iterdir())
+
+
+def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
+    machine.run(join)
+    machine.write(
+        "/etc/distrib/conf.d/new.toml",
+        """
+        handlers.restart.steps = [{ run = ["systemctl", "restart", "nginx"] }]
+        handlers.root.run = ["su", "-c", "true"]
+        handlers.other = { run = ["true"], user = "www-data" }
+        handlers.write = { run = ["true"], writes = ["/srv"] }
+        """,
+    )
+    findings = json.loads(machine.run("distrib doctor --json", check=False).stdout)["findings"]
+    said = " ".join(it["message"] for it in findings if it["level"] == "problem")
+    for cause in (
+        "may not restart nginx.service",
+        "su does not work",
+        "act as www-data",
+        "write to /srv",
+    ):
+        assert cause in said
+    assert not [it for it in findings if it["check"] == "handlers" and it["level"] == "ok"]
+
+
+@pytest.mark.parametrize(
+    ("handler", "more", "cause"),
+    [
+        ("", "--url postgresql://distrib@/none?host=/db", "cannot use the register"),
+        ("", "--trust /root/sender/signing.key", "is a private key"),
+        ('clear = ["/var/cache/missing"]', "", "does not exist"),
+        ('clear = ["/srv"]', "", "root owns /srv"),
+        ('run = ["true"]\nuser = "www-data"', "", "remove `user`"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(machine, join, handler, more, cause):
+    machine.write("/root/more.toml", f"[handlers.more]\n{handler}" if handler else "")
+    done = machine.run(f"{join} --handlers /root/more.toml {more}", check=False)
+    assert done.returncode in (2, 5)
+    assert cause in done.stderr
+    assert not machine.path(CONFIG).exists()
+    assert machine.run("find /etc/distrib /etc/credstore -type f").stdout == ""
+
+
+def test_the_autoscaling_image_gives_a_node_that_clears_nginxs_caches(machine):
+    machine.run(ManualPage("how-to/autoscale.md").blocks[0][0])
+    machine.start('[handlers.clearCache]\nclear = ["/var/cache/nginx/proxy"]')
+    machine.run("install -o www-data /dev/null /var/cache/nginx/proxy/page; systemctl start nginx")
+    assert machine.broadcast("clearCache")["status"] == "ok"
+    assert not machine.path("/var/cache/nginx/proxy/page").exists()
