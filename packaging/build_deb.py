@@ -31,6 +31,7 @@ def main(target: Path) -> None:
         add_control(root, version)
         target.parent.mkdir(parents=True, exist_ok=True)
         run("dpkg-deb", "--root-owner-group", "-Zzstd", "-z6", "--build", root, target)
+    print(f"Wrote {target}")
 
 
 def add_python(root: Path, tools: Path) -> str:

@@ -122,3 +122,12 @@ def test_retained_names_the_nodes_that_are_behind(sqlite_cluster):
     wait_for(lambda: [it.behind for it in sqlite_cluster.fleet.retained()] == [[second.id]])
     assert first.lines() == ["v1"]
     assert re.search(rf"{sent.id} .* all +2 +web-2", sqlite_cluster.cli("retained").stdout)
+
+
+def test_a_stopped_rollout_names_a_canary_that_is_away_and_offers_no_useless_retry(sqlite_cluster):
+    node, words = sqlite_cluster.node(handlers=DEPLOY), ("broadcast", "deploy", "--canary", "1")
+    rejected = sqlite_cluster.cli(*words, "version=1.4").stdout
+    assert rejected.endswith("Stopped: the canary web-1 was not ok.\n")
+    node.stop()
+    away = sqlite_cluster.cli(*words, "version=v1").stdout
+    assert "was not ok: it is late, so see to its agent. To go on: distrib retry" in away

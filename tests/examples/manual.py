@@ -59,3 +59,4 @@ class ManualPage:
             print(output)
         assert code == 0
         self.check(output)
+        return output

@@ -39,8 +39,8 @@ def test_deploying_from_ci_with_no_file(sqlite_cluster, tmp_path):
     nodes = sqlite_cluster.nodes(2, DEPLOY, instance=WEB)
     key = sqlite_cluster.signing_key.read_text().strip()
     env = {"DISTRIB_URL": sqlite_cluster.url, "SIGNING_KEY": key, "VERSION": "v2", "JOB_ID": 7}
-    for _ in range(2):
-        ManualPage("how-to/deploy-from-ci.md").run(tmp_path, env)
+    first, second = (ManualPage("how-to/deploy-from-ci.md").run(tmp_path, env) for _ in range(2))
+    assert ["nothing was sent" in it for it in (first, second)] == [False, True]
     assert [it.lines() for it in nodes] == [["v2"], ["v2"]]
 
 

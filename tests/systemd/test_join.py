@@ -78,11 +78,24 @@ def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
 )
 def test_a_mistake_is_named_and_changes_nothing(machine, join, handler, more, cause):
     machine.write("/root/more.toml", f"[handlers.more]\n{handler}" if handler else "")
+    files = "find /etc/distrib /etc/credstore /etc/systemd/system -type f"
+    before = machine.run(files).stdout
     done = machine.run(f"{join} --handlers /root/more.toml {more}", check=False)
     assert done.returncode in (2, 5)
     assert cause in done.stderr
     assert not machine.path(CONFIG).exists()
-    assert machine.run("find /etc/distrib /etc/credstore -type f").stdout == ""
+    assert machine.run(files).stdout == before
+
+
+def test_a_bad_config_leaves_the_running_agent_alone(machine, join):
+    machine.write("/root/a.toml", 'handlers.job.run = ["true"]')
+    machine.run(f"{join} --handlers /root/a.toml")
+    pid = machine.show("MainPID")
+    machine.write("/etc/distrib/conf.d/b.toml", "handlers.job.memory = true")
+    error = machine.run("distrib join", check=False).stderr
+    assert "run (in /etc/distrib/conf.d/a.toml)" in error
+    assert "memory (in /etc/distrib/conf.d/b.toml)" in error
+    assert machine.show("MainPID") == pid
 
 
 def test_the_autoscaling_image_gives_a_node_that_clears_nginxs_caches(machine):

@@ -9,6 +9,7 @@ import click
 from distrib.cli.common import WaitOptions
 from distrib.cli.interrupts import interrupt_on_signals
 from distrib.cli.output.progress import announce, conclude, follow, pause
+from distrib.cli.output.report import retry_lines
 from distrib.common.text import printable
 from distrib.fleet.client import Fleet
 from distrib.fleet.watch.broadcast import Broadcast
@@ -21,7 +22,10 @@ def send_and_follow(
     key = os.urandom(9).hex() if key is None else key
     interrupt_on_signals()
     try:
-        return follow(send(key=key), waiting)
+        if (sent := send(key=key)).was_sent_before:
+            note = "This key has been used, so nothing was sent. The report is that of the first."
+            click.echo("\n".join([note, *retry_lines(sent)]), err=True)
+        return follow(sent, waiting)
     except KeyboardInterrupt:
         began = time.monotonic()
         advice = f"if no id follows, it may still have been sent: retry with --key {key}"

@@ -37,6 +37,8 @@ def parse_action(table: Table, options: tuple[str, ...]) -> tuple[str, Action]:
                 if hint := did_you_mean(key, options):
                     raise table.error(f"unknown key{hint}", key)
             return name, table.parse(kind)
+    files = {name: table.origins.get((*table.keys, name)) for name in kinds}
+    names = [f"{it} (in {files[it]})" for it in kinds] if len(set(files.values())) > 1 else kinds
     raise table.error(
-        f"has {' and '.join(kinds)}: keep one, or list them in steps = [{{ ... }}, {{ ... }}]"
+        f"has {' and '.join(names)}: keep one, or list them in steps = [{{ ... }}, {{ ... }}]"
     )

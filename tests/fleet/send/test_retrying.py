@@ -136,3 +136,9 @@ def test_a_cancel_withdraws_what_a_retry_has_retained(sqlite_cluster):
     assert f"distrib status {retry.id}" in sqlite_cluster.cli("status", first.id).stdout
     assert sqlite_cluster.fleet.cancel(first.id).was_retained
     assert sqlite_cluster.fleet.retained() == []
+
+
+def test_a_sender_with_no_key_is_told_so(sqlite_cluster, failed):
+    done = sqlite_cluster.cli("retry", failed.id, cwd="/", env={"DISTRIB_URL": sqlite_cluster.url})
+    assert done.returncode == 2
+    assert "set security.signing_key" in done.stderr

@@ -7,7 +7,6 @@ from distrib.cli.common import (
     ignore_late_option,
     open_fleet,
 )
-from distrib.common.text import printable
 
 
 @click.command("status")
@@ -17,16 +16,10 @@ from distrib.common.text import printable
 @common_options
 def command(command_id: str, wait: float, ignore_late: bool, as_json: bool) -> int:
     """Show each node's result for a command."""
-    fleet = open_fleet()
-    broadcast = fleet.find(command_id)
+    broadcast = open_fleet().find(command_id)
     from distrib.cli.output.progress import print_report, watch
-    from distrib.cli.output.report import headline
+    from distrib.cli.output.report import headline, retry_lines
 
     if not as_json:
-        click.echo(headline(broadcast))
-        for act in fleet.store.audit.acts(broadcast.id):
-            if act.retry:
-                click.echo(
-                    printable(f"It has been retried since. For that: distrib status {act.retry}")
-                )
+        click.echo("\n".join([headline(broadcast), *retry_lines(broadcast)]))
     return print_report(watch(broadcast, WaitOptions(wait, ignore_late=ignore_late)), as_json)

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,11 +13,13 @@ from msgspec import Struct
 from distrib.cli.joining.rights import POLKIT_RULE, derive_files
 from distrib.config import SYSTEM_FILE, TOML_VARIABLE, Config, bare_url
 from distrib.config.settings import KeyText, read_text
+from distrib.daemon.node.config import NodeConfig
 from distrib.doctor.findings import Finding
 from distrib.doctor.register import check_connection
 from distrib.doctor.service import Service, check_node_as, find_service
 from distrib.errors import ConfigError, UsageError
 from distrib.fleet.model.signing import TrustedKeys
+from distrib.handlers import Host
 from distrib.registry.sql.connections.address import Address
 
 _CREDENTIAL = Path("/etc/credstore/distrib.url")
@@ -47,7 +49,10 @@ def configure(asked: Joining) -> list[Path]:
         config = Config(SYSTEM_FILE)
         if asked.url and config.url != bare_url(asked.url):
             raise UsageError(f"{SYSTEM_FILE} names another URL: change it there, without --url")
-        TrustedKeys(config.security.trusted_keys)
+        # Now, or the restart would end a healthy agent and start none.
+        host = Host(config.folder, config.state_folder, config.instance_id, [], lambda *_: None)
+        with closing(host):
+            NodeConfig(config, host)
         for finding in check_connection(Address.from_config(config), timeout=10):
             if finding.level == "problem" and finding.check == "schema":
                 raise ConfigError(f"{finding.message}: run `distrib init` on the sender first")

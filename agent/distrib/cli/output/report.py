@@ -33,6 +33,12 @@ def headline(broadcast: Broadcast) -> str:
     return printable(f"{what} → {targets}{waves}{delay}{again}   id {broadcast.id}")
 
 
+def retry_lines(broadcast: Broadcast) -> list[str]:
+    return [
+        printable(f"It has been retried since: distrib status {it}") for it in broadcast.retries()
+    ]
+
+
 def _brief(scope: Scope) -> str:
     """It gives no count, because the record of a large purge holds only the start of its scope."""
     names = [*scope.tags, *scope.urls] or ["everything"]
@@ -55,7 +61,10 @@ def rollout_line(report: Report) -> str | None:
     if not rollout or rollout.state == "over":
         return None
     if rollout.reason is not None:
-        return printable(f"Stopped: {rollout.reason}. To go on: distrib retry {report.id}")
+        # A retry has the same arguments, so it would most likely be rejected again.
+        is_rejected = any(it.status == "rejected" for it in report.results.values())
+        advice = "" if is_rejected else f" To go on: distrib retry {report.id}"
+        return printable(f"Stopped: {rollout.reason}.{advice}")
     place = f"wave {rollout.wave} of {len(rollout.waves)}"
     if rollout.state == "paused":
         return f"Paused after {place}. Go on with: distrib resume {report.id}"

@@ -141,7 +141,9 @@ def judge_wave(
         failures=progress.failures + len(failed),
     )
     if is_canary and failed:
-        return replace(judged, ending="skipped", reason=f"the canary {failed[0]} was not ok")
+        state = next(it.node for it in results if it.instance == failed[0])
+        cause = f": it is {state}, so see to its agent" if state not in (None, "live") else ""
+        return replace(judged, ending="skipped", reason=f"the canary {failed[0]} was not ok{cause}")
     if failed and judged.failures > plan.max_failures:
         reason = f"the rollout stopped at {failed[0]}, after {counted(judged.failures, 'failure')}"
         return replace(judged, ending="skipped", reason=reason)

@@ -47,6 +47,7 @@ class Broadcaster:
         for _ in range(_TRIES):  # another sender may replace the same retained command meanwhile
             try:
                 if key is not None and (earlier := self._sent_before(key, request.digest())):
+                    earlier.was_sent_before = True
                     return earlier
                 parcel, live = self._prepare(request, key, sender or this_user(), having_handler)
             except RegisterError as error:

@@ -99,6 +99,8 @@ def _authentic(
         )
     if envelope.signature is None and not command.args:
         return command, False
+    if envelope.signature is not None and not keys().fingerprints:
+        raise UsageError(f"{command.id} is signed: set security.signing_key. Nothing was sent")
     if envelope.signature is None:
         problem = "its record holds no signature"
     elif envelope.key not in keys().fingerprints:

@@ -25,6 +25,8 @@ class Broadcast:
         self.record = record
         #: Whether anybody has asked how it went.
         self.is_followed = False
+        #: Whether its idempotency key had been used, so that nothing was sent this time.
+        self.was_sent_before = False
         self.id = record.command.id
         self.command = record.command.handler
         self.targets = record.targets
@@ -53,6 +55,10 @@ class Broadcast:
         if self._store.rollouts.get(self.id):
             self._store.audit.note(self.record.command, "resumed", by or this_user())
         rollout.resume()
+
+    def retries(self) -> list[str]:
+        """The ids of the retries that followed it directly."""
+        return [it.retry for it in self._store.audit.acts(self.id) if it.retry]
 
     def logs(self, node: str | None = None) -> list[Log]:
         """Each target's output so far. That of a running one comes from the second call on."""
