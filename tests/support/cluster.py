@@ -149,8 +149,10 @@ class Node:
     def wait_until_ready(self, timeout=60):
         def is_ready():
             code = self.process.poll()
-            assert code is None, f"{self.id} exited with {code}:\n{self.log}"
-            return len(self.events("ready")) > self._earlier_starts
+            # Some tests' agents crash on purpose as soon as they are ready.
+            was_ready = len(self.events("ready")) > self._earlier_starts
+            assert was_ready or code is None, f"{self.id} exited with {code}:\n{self.log}"
+            return was_ready
 
         wait_for(is_ready, timeout, f"{self.id} to be ready")
 

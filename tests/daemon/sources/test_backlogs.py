@@ -33,6 +33,7 @@ def test_clear_cache_runs_at_once_and_again_after_what_came_before(sqlite_cluste
     assert not node.cached()
     node.fill_cache()
     fleet.broadcast("later")
+    wait_for(lambda: len(clears(node)) == 2)  # the log is written after the answer
     if restarts:
         node.kill()
         node.start()
