@@ -1,6 +1,5 @@
 """The fleet as one token may see and steer it. The API and the page both go through this."""
 
-import math
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -54,7 +53,7 @@ class Access:
         cancel(self.fleet.store, found.id, kill, self.sender, dying=0)
         return found
 
-    def history(self, filters: Filters, limit: int, patience: float = math.inf) -> HistoryPage:
+    def history(self, filters: Filters, limit: int, patience: float) -> HistoryPage:
         self.token.check_fleet()
         if not (self.token.audit or self.token.handlers):
             return HistoryPage([], None)

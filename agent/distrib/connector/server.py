@@ -17,7 +17,6 @@ from distrib.connector.settings import read_settings
 from distrib.connector.sockets import open_socket
 from distrib.connector.workers import Workers
 from distrib.fleet.client import Fleet
-from distrib.fleet.model.signing import Signer
 from distrib.fleet.store import FleetStore
 from distrib.registry.api import Registry
 from distrib.registry.sql.store import SqlStore
@@ -36,8 +35,6 @@ class _Server(uvicorn.Server):
 def serve(config: Config, listen: str | None = None) -> None:
     """Starts even if the database is down, and answers 503 until it is back."""
     settings, log = read_settings(config), make_logger()
-    if key := config.security.private_key:
-        Signer(key)  # fail on a bad key now, not at the first broadcast
     with suppress(ValueError, OSError):  # each waiting client holds a descriptor
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

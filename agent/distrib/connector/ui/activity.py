@@ -100,12 +100,11 @@ def _waves(report: Report) -> list[tuple[int, list[str], Counter[str]]]:
 
 def _actions(report: Report, kind: str) -> list[str]:
     state, results = report.rollout.state if report.rollout else "over", report.results.values()
-    is_moving = state not in ("over", "stopped")
     offered = {
         "pause": state in ("running", "waiting"),
         "resume": state in ("paused", "waiting"),
-        "retry": not is_moving and kind != "local" and report.exit_code == 1,
-        "cancel": is_moving or bool(report.retained) or any(it.pending for it in results),
+        "retry": not report.is_rolling and kind != "local" and report.exit_code == 1,
+        "cancel": report.is_rolling or bool(report.retained) or any(it.pending for it in results),
     }
     return [action for action, is_offered in offered.items() if is_offered]
 

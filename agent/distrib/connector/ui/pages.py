@@ -49,6 +49,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 class Pages:
     def __init__(self, fleet: Fleet, workers: Workers, settings: Settings, log: Logger) -> None:
         self._fleet, self._workers, self._settings, self._log = fleet, workers, settings, log
+        # This loads the key, so a bad one fails the start and not the first broadcast.
         self._sessions = Sessions(settings.tokens, fleet.signer)
         self._templates = make_templates(settings.path_prefix)
 

@@ -106,5 +106,4 @@ class _Entry:
 
 
 def _is_over(report: Report) -> bool:
-    is_moving = report.rollout and report.rollout.state not in ("over", "stopped")
-    return not is_moving and not any(it.pending for it in report.results.values())
+    return not report.is_rolling and not any(it.pending for it in report.results.values())

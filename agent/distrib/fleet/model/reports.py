@@ -71,6 +71,11 @@ class Report(Struct):
     def ok(self) -> bool:
         return self.exit_code == 0
 
+    @property
+    def is_rolling(self) -> bool:
+        """Whether it is a rollout that has neither finished nor stopped. It may be paused."""
+        return self.rollout is not None and self.rollout.state not in ("over", "stopped")
+
     def as_dict(self) -> dict[str, Any]:
         return {
             "id": self.id,

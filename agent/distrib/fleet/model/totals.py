@@ -68,7 +68,7 @@ def opening_of(record: Record) -> Opening:
 
 def has_failed(report: Report) -> bool:
     """Whether it is over, and has ended badly. A cancel alone is no failure."""
-    if not report.done or (report.rollout and report.rollout.state not in ("over", "stopped")):
+    if not report.done or report.is_rolling:
         return False
     statuses = {it.status for it in report.results.values()}
     return report.exit_code == 1 and not statuses.isdisjoint((*FAILURES, "skipped"))

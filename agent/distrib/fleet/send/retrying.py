@@ -118,7 +118,7 @@ def _latest_results(store: FleetStore, chain: list[Record]) -> dict[str, Result]
     results: dict[str, Result] = {}
     for record in chain:
         report = Broadcast(store, record).report()
-        if report.rollout and report.rollout.state not in ("over", "stopped"):
+        if report.is_rolling:
             raise UsageError(
                 f"the rollout {report.id} is not over: resume or cancel it first. Nothing was sent"
             )
