@@ -1,6 +1,7 @@
 """The database is away for longer than a registration lasts, or its clock is stepped."""
 
 import signal
+import sys
 
 import pytest
 
@@ -174,5 +175,92 @@ def test_a_gap_is_closed_even_if_the_lease_is_renewed_meanwhile(cluster, server,
     assert leases.hold(stale[0], "leader", 0)
     get = leases.get
     monkeypatch.setattr(leases, "get", lambda name: stale.pop() if stale else get(name))
-    close_gap(store, heartbeat=60, was_running=True)
+    close_gap(store, heartbeat=60, ttl=600, was_running=True)
     assert states(cluster) == {node.id: "live"}
+
+
+@pytest.mark.parametrize("repeatable", [True, False], ids=["reserved", "hidden"])
+def test_a_step_back_hides_no_task_that_was_set_aside(cluster, server, repeatable):
+    store, gone = cluster.fleet.store, cluster.node("gone")
+    holder = gone.id, store.instances.get(gone.id).message.owner
+    gone.kill()
+    task = submit(cluster)
+    rows = store.messages.ready_tasks("jobs", "", 1)
+    assert store.messages.reserve(rows, holder, store.now() + 10**6, claims=repeatable)
+    server.clock.shift(-HOUR)
+    heir = worker(cluster, job=appends(repeatable=repeatable))
+    assert outcome(task) == (heir.id, "ok")
+
+
+def test_a_lease_keeps_its_length_if_its_holder_has_not_seen_a_step_back(cluster, server):
+    store = cluster.fleet.store
+    store.leases.create("duty")
+    lease = store.leases.get("duty")
+    until = store.fresh_now() + 10**6
+    server.clock.shift(-HOUR)
+    assert store.leases.hold(lease, "holder", until)
+    assert store.leases.get("duty").ready_at < store.fresh_now() + 60 * 10**6
+
+
+def silent_node(cluster):
+    node = cluster.node("silent", instance={"ttl": 600, "ephemeral": True})
+    wait_for(lambda: cluster.fleet.store.leases.get("housekeeping"))
+    node.kill()
+    return node
+
+
+def seconds_left(node):
+    store = node.cluster.fleet.store
+    return (store.instances.get(node.id).message.expires_at - store.fresh_now()) / 1e6
+
+
+@pytest.mark.parametrize("step", [300, HOUR])
+def test_a_gap_is_no_silence_if_a_new_agent_is_the_first_after_it(cluster, server, step):
+    silent = silent_node(cluster)
+    server.clock.shift(step)
+    cluster.node()
+    assert 500 < seconds_left(silent) <= 600
+    assert cluster.fleet.broadcast("ping").wait(30).exit_code == 3
+
+
+def test_a_node_that_was_away_for_its_ttl_clears_though_a_new_agent_has_kept_it(cluster, server):
+    away = catch_up(cluster.node("away", instance={"ttl": 600}))
+    away.stop()
+    away.fill_cache()
+    server.clock.shift(HOUR)
+    cluster.node(instance={"heartbeat": 60})
+    assert catch_up(away.start()).cached() == []
+
+
+# The clock is stepped between the agent's look for a gap and its next write.
+STEPPING = """
+import os, sys
+from distrib.cli import main
+from distrib.daemon.node.registrar import Registrar
+clock, looks, look = sys.argv[1], int(sys.argv[2]), Registrar._close_gap
+def look_and_step(self):
+    global looks
+    as_of = look(self)
+    if (looks := looks - 1) == 0:
+        with open(clock + ".new", "w") as file:
+            print("+300", file=file)
+        os.replace(clock + ".new", clock)
+    return as_of
+Registrar._close_gap = look_and_step
+del sys.argv[1:6]
+main()
+"""
+
+
+@pytest.mark.parametrize("looks", [1, 2], ids=["a restart", "a late heartbeat"])
+def test_a_write_that_is_held_up_hides_no_gap(cluster, server, looks):
+    node = cluster.node()
+    silent = silent_node(cluster)
+    node.stop()
+    node.start(prefix=[sys.executable, "-c", STEPPING, server.clock.file, str(looks)])
+    node.signal(signal.SIGSTOP)
+    let_pass(cluster, 1.6)
+    node.signal(signal.SIGCONT)
+    wait_for(lambda: server.clock.file.read_text() == "+300\n")
+    wait_for(lambda: cluster.fleet.broadcast("ping", to=node.id).wait(5).ok)
+    wait_for(lambda: seconds_left(silent) > 500, timeout=10)

@@ -63,8 +63,8 @@ class Heartbeat:
         self._landmarks.clear()
         self._flushed, self._registration, self.sent_at = 0, stored, sent_at
 
-    def send(self, registration: Registration, on_time: bool, durable: bool) -> bool:
-        """With `on_time` it fails if, by the register's clock, the last one is not recent."""
+    def send(self, registration: Registration, as_of: int | None, durable: bool) -> bool:
+        """A late one is dated `as_of`. Any other fails unless the last one is recent."""
         settings, began = self._me.settings, uptime()
         self._next_version += 1
         if renewed := self._store.instances.renew(
@@ -72,7 +72,8 @@ class Heartbeat:
             None if registration == self._registration else registration,
             micros(settings.ttl),
             versions=(self.version, self._next_version),
-            within=micros(GAP * settings.heartbeat) if on_time else None,
+            within=None if as_of else micros(GAP * settings.heartbeat),
+            as_of=as_of,
             durable=durable,
         ):
             self._stored.append((self._next_version, began))

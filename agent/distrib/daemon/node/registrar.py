@@ -55,32 +55,29 @@ class Registrar:
 
     def renew(self, departure: Departure | None = None) -> bool:
         """For an agent that is stopping, and so does not join again if this fails."""
-        if self._send(on_time=True, departure=departure):
-            return True
-        self._close_gap()
-        return self._send(on_time=False, departure=departure)
+        return self._send(None, departure) or self._send(self._close_gap(), departure)
 
-    def _close_gap(self) -> None:
+    def _close_gap(self) -> int:
         """Called right before a join or a late heartbeat, since that write would hide a gap."""
-        close_gap(self._store, self._me.settings.heartbeat, self.has_registered)
+        settings = self._me.settings
+        return close_gap(self._store, settings.heartbeat, settings.ttl, self.has_registered)
 
-    def _send(self, on_time: bool, departure: Departure | None = None) -> bool:
+    def _send(self, as_of: int | None = None, departure: Departure | None = None) -> bool:
         self._beat_at = time.monotonic()
-        return self._heartbeat.send(self._describe(departure), on_time, durable=bool(departure))
+        return self._heartbeat.send(self._describe(departure), as_of, durable=bool(departure))
 
     def beat(self) -> Join | None:
         """Renews the registration, or joins anew if the node may have missed commands."""
         may_renew = self.has_registered and not self._join and uptime() < self.registered_until
-        if may_renew and not self._was_cut_off and self._send(on_time=True):
+        if may_renew and not self._was_cut_off and self._send():
             return None
         found = self._store.instances.get(self._me.id)
         if self._has_gone_back(found):
             self._join = "rewound"
-        self._close_gap()
         self._was_cut_off = False
         if self.has_registered:
             is_intact = found and not found.lapsed and not self._join
-            if may_renew and is_intact and self._send(on_time=False):
+            if may_renew and is_intact and self._send(self._close_gap()):
                 return None
             self._yield_id(found)
         elif self._resume(found):
@@ -120,7 +117,7 @@ class Registrar:
 
     def _resume(self, found: Instance | None) -> bool:
         """After a plain restart, take over the last agent's registration, which never expired."""
-        me, state = self._me, self._journal.state
+        me, state, ttl = self._me, self._journal.state, micros(self._me.settings.ttl)
         state.born = state.born or self._store.now()
         if found is None or found.lapsed:
             me.id = me.configured_id
@@ -133,15 +130,16 @@ class Registrar:
                 self._journal.note_applied(handler, attempted, succeeded)
         # Otherwise the journal may be a copy, taken from an agent that has run commands since.
         is_current = state.stopped or state.boot == self._boot
-        if self._join or found.lapsed or found.message.owner != state.incarnation or not is_current:
+        # Another agent may have put off its expiry, at a time when it was no longer a target.
+        has_lapsed = found.lapsed or self._store.now() > found.message.touched_at + ttl
+        if self._join or has_lapsed or found.message.owner != state.incarnation or not is_current:
             return False
         self._record_start()
-        self._close_gap()
-        began = uptime()
+        as_of, began = self._close_gap(), uptime()
         if not self._store.instances.take_over(found, me.incarnation):
             return False
         self._took_over(None, began)
-        return self._send(on_time=False)
+        return self._send(as_of)
 
     def _register(self) -> None:
         """Journal the on_join handlers before registering, so that they run after a crash too."""

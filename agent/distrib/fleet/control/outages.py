@@ -19,32 +19,30 @@ _LONGEST_DOUBT = 60
 _TRIES = 10
 
 
-def close_gap(store: FleetStore, heartbeat: float, was_running: bool) -> None:
-    """An agent that has only just started cannot tell an outage from a fleet that was dead, so it
-    only gives the others three heartbeats to come back."""
+def close_gap(store: FleetStore, heartbeat: float, ttl: float, was_running: bool) -> int:
+    """Returns the time of its look. A heartbeat with a later date could hide another gap.
+
+    An agent that has only just started cannot tell an outage from a fleet that was dead. So it
+    puts off the others' expiry, by up to `ttl` from now, and leaves them looking silent.
+    """
     # The shift fails if the lease has changed. That may be its holder's renewal, so look again.
     for _ in range(_TRIES):
-        if not _try_to_close(store, heartbeat, was_running):
-            return
-
-
-def _try_to_close(store: FleetStore, heartbeat: float, was_running: bool) -> bool:
-    """Returns whether there may still be a gap."""
-    # Read first, and changed by the shift, so that only one agent closes a gap.
-    lease = store.leases.get(HOUSEKEEPING)
-    heard = store.instances.last_heard()
-    gap, within = store.now() - heard, micros(GAP * heartbeat)
-    if not (lease and heard) or abs(gap) <= within:
-        return False
-    if gap > 0 and not was_running:
-        grace = micros(MISSED_HEARTBEATS * heartbeat)
-        store.instances.extend(heard, store.now() + grace)
-        return False
-    # Some of it counts, or no node would ever be late beside an agent that is always slow.
-    shift = gap - micros(heartbeat / 2)
-    # A lease that seems to have run out needs no help: after a gap, workers wait before they
-    # take one over.
-    return not store.instances.shift(lease, shift, within, leases_too=gap < 0)
+        # Read first, and changed by the shift, so that only one agent closes a gap.
+        lease = store.leases.get(HOUSEKEEPING)
+        heard, now = store.instances.last_heard(), store.now()
+        gap, within = now - heard, micros(GAP * heartbeat)
+        if not (lease and heard) or abs(gap) <= within:
+            break
+        # Some of it counts, or no node would ever be late beside an agent that is always slow.
+        shift = gap - micros(heartbeat / 2)
+        if gap > 0 and not was_running:
+            store.instances.extend(heard, shift, now + micros(ttl))
+            break
+        # A lease that seems to have run out needs no help: after a gap, workers wait before they
+        # take one over.
+        if store.instances.shift(lease, shift, within, leases_too=gap < 0):
+            break
+    return now
 
 
 class Doubt:

@@ -119,7 +119,9 @@ class InstanceStore(Section):
         )
 
     def take_over(self, instance: Instance, incarnation: str) -> bool:
-        return self._sql.claim(instance.message, incarnation, 0) is not None
+        old = instance.message
+        new = Draft([old.topic], old.key, old.body or b"", 0, old.expires_at, owner=incarnation)
+        return self._sql.put_if_unchanged(old, [new])
 
     def renew(
         self,
@@ -129,6 +131,7 @@ class InstanceStore(Section):
         ttl: int,
         versions: tuple[int, int],
         within: int | None,
+        as_of: int | None,
         durable: bool,
     ) -> bool:
         """A heartbeat. See `SqlStore.touch` for when it fails."""
@@ -138,6 +141,7 @@ class InstanceStore(Section):
             msgspec.json.encode(changed) if changed else None,
             versions=versions,
             within=within or LAST_TIME,
+            as_of=as_of,
             durable=durable,
         )
 
@@ -145,9 +149,9 @@ class InstanceStore(Section):
         """Sets every registration's version to 0, which fails its agent's next heartbeat."""
         self._sql.zero_versions(topics.INSTANCES)
 
-    def extend(self, since: int, until: int) -> None:
-        """Those that would expire between the two times expire at the second."""
-        self._sql.extend_lifetimes(topics.INSTANCES, since, until)
+    def extend(self, since: int, shift: int, until: int) -> None:
+        """Those that expire after `since` do so `shift` later, but not later than `until`."""
+        self._sql.extend_lifetimes(topics.INSTANCES, since, shift, until)
 
     def shift(self, lease: Message, shift: int, within: int, leases_too: bool) -> bool:
         """Moves the times of those with no heartbeat `within` of now, if `lease` is unchanged."""

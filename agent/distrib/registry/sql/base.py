@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 #: Sorts after every key and topic.
 LAST = "\U0010ffff"
 #: In microseconds: how long a reading of the clock is used, and what counts as a jump.
-_CLOCK_TRUSTED = _CLOCK_STEP = 1_000_000
+_CLOCK_TRUSTED = CLOCK_STEP = 1_000_000
 #: For how many messages at once `_remove_together` is used.
 _BULK = range(16, 513)
 
@@ -68,11 +68,15 @@ class BaseSqlStore(Store):
 
     def now(self) -> int:
         """The database's time. It is read at most once a second, and extrapolated in between."""
-        if self._clock:
-            told, at = self._clock
-            if (elapsed := time.monotonic_ns() // 1000 - at) <= _CLOCK_TRUSTED:
-                return told + elapsed
-        return self.fresh_now()
+        now = self.assumed_now()
+        return now if self._clock and now - self._clock[0] <= _CLOCK_TRUSTED else self.fresh_now()
+
+    def assumed_now(self) -> int:
+        """`now` by the last reading of the clock, however old that is."""
+        if not self._clock:
+            return self.fresh_now()
+        told, at = self._clock
+        return told + time.monotonic_ns() // 1000 - at
 
     def fresh_now(self) -> int:
         self._set_clock(told := int(self._one("clock").rows[0][0]))
@@ -80,7 +84,7 @@ class BaseSqlStore(Store):
 
     def _set_clock(self, told: int) -> None:
         at, last = time.monotonic_ns() // 1000, self._clock
-        if last and abs((told - last[0]) - (at - last[1])) > _CLOCK_STEP:
+        if last and abs((told - last[0]) - (at - last[1])) > CLOCK_STEP:
             self.stepped_at = time.monotonic()
         self._clock = told, at
 

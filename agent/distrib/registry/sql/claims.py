@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from distrib.registry.sql.base import BaseSqlStore, new_version
+from distrib.registry.messages.keys import LAST_TIME
+from distrib.registry.sql.base import CLOCK_STEP, BaseSqlStore, new_version
 from distrib.registry.sql.connections.failures import DuplicateKeyError
 from distrib.registry.sql.connections.link import Link, Params, Reply, Step
 from distrib.registry.store import FOREVER, Draft, Message
@@ -63,9 +64,20 @@ class ClaimingStore(BaseSqlStore):
     ) -> list[Message]:
         """Takes each message as it was read and as it shall be. Returns those that it changed."""
         guard = _guard(fence)
-        rows = [self._at(old, holder) | _state(new, deadline) | guard for old, new in changes]
+        rows = [self._at(old, holder) | self._state(new, deadline) | guard for old, new in changes]
         replies = self._each("claim", (fence is not None,), rows)
         return [new for (_, new), reply in zip(changes, replies, strict=True) if reply.changed]
+
+    def _state(self, message: Message, deadline: int) -> Params:
+        return {
+            "new_owner": message.owner,
+            "new_version": message.version,
+            "new_attempts": message.attempts,
+            "new_ready_at": message.ready_at,
+            # The clock may have been set back since it was last read. That must prolong nothing.
+            "longest": min(max(message.ready_at - self.assumed_now(), 0), LAST_TIME) + CLOCK_STEP,
+            "deadline": deadline,
+        }
 
     def change_versions(self, messages: Sequence[Message]) -> None:
         """Of those that are unchanged, or still have the same owner."""
@@ -94,7 +106,7 @@ class ClaimingStore(BaseSqlStore):
         """Both in one commit. The claim is for the fence's owner, and only it is fenced."""
         owner = fence.fence_owner
         claimed = _claimed(message, owner, hide_until)
-        claiming = self._at(message, owner) | _state(claimed, deadline) | _guard(fence)
+        claiming = self._at(message, owner) | self._state(claimed, deadline) | _guard(fence)
 
         def run(link: Link) -> list[Reply]:
             settle = link.statement("settle", False)
@@ -127,16 +139,6 @@ def _claimed(message: Message, owner: str, hide_until: int) -> Message:
     return replace(
         message, owner=owner, ready_at=hide_until, attempts=attempts, version=new_version()
     )
-
-
-def _state(message: Message, deadline: int) -> Params:
-    return {
-        "new_owner": message.owner,
-        "new_version": message.version,
-        "new_attempts": message.attempts,
-        "new_ready_at": message.ready_at,
-        "deadline": deadline,
-    }
 
 
 def _guard(fence: Fence | None) -> Params:

@@ -234,17 +234,20 @@ class SqlStore(ClaimingStore):
         *,
         versions: tuple[int, int] = (0, FOREVER),
         within: int = LAST_TIME,
+        as_of: int | None = None,
         durable: bool = False,
     ) -> bool:
         """A heartbeat: renew an owned message for `ttl` and set its version to `versions[1]`.
 
         Fails unless its version is between `versions` and it was last touched `within` this time
         of now. Also fails just before expiry, as a reader may see it expired before this commits.
+        It is dated `as_of`, or else now.
         """
         topic, key, owner = fence
         params: Params = {"in_topic": topic, "at_key": key, "holder": owner, "margin": ttl // 10}
         params |= {"least_version": versions[0], "new_version": versions[1], "within": within}
-        return bool(self._one("touch", durable=durable, ttl=ttl, new_body=body, **params).changed)
+        params |= {"ttl": ttl, "new_body": body, "as_of": as_of}
+        return bool(self._one("touch", durable=durable, **params).changed)
 
     def zero_versions(self, topic: str) -> None:
         self._one("zero_versions", in_topic=topic)
@@ -273,9 +276,9 @@ class SqlStore(ClaimingStore):
 
         return self.database.use(transaction)
 
-    def extend_lifetimes(self, topic: str, since: int, until: int) -> None:
-        """Messages that would expire between `since` and `until` expire at `until`."""
-        self._one("extend_lifetimes", in_topic=topic, since=since, until=until)
+    def extend_lifetimes(self, topic: str, since: int, shift: int, until: int) -> None:
+        """Messages that expire after `since` do so `shift` later, but not later than `until`."""
+        self._one("extend_lifetimes", in_topic=topic, since=since, shift=shift, until=until)
 
 
 def _lists(column: str, values: Sequence[str]) -> list[Params]:

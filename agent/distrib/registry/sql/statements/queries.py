@@ -241,13 +241,14 @@ def touch(db: Flavour) -> sa.Update:
     alive = _row.expires_at > db.now + _number("margin")
     # The upper bound stops a write from an abandoned connection from undoing a later one.
     in_sequence = _row.version.between(_number("least_version"), _number("new_version"))
+    dated = sa.func.coalesce(_number("as_of"), db.now)
     return (
         sa.update(messages)
         .where(_AT_KEY, _row.owner == _text("holder"), alive, in_sequence, _touched_within(db))
         .values(
             version=_number("new_version"),
-            touched_at=db.now,
-            expires_at=db.now + _number("ttl"),
+            touched_at=dated,
+            expires_at=dated + _number("ttl"),
             body=sa.func.coalesce(_text("new_body"), _row.body),
         )
     )
@@ -277,17 +278,23 @@ def shift_lifetimes(db: Flavour) -> sa.Update:
 
 
 def shift_leases(db: Flavour) -> sa.Update:
-    was_claimed = _row.attempts > sa.literal_column("0")
+    # A task that was set aside has no attempt yet. If a delayed one comes early, it is put back.
+    may_be_hidden = (_row.attempts > sa.literal_column("0")) | (_row.touched_at > db.now)
     return (
         sa.update(messages)
-        .where(_IN_TOPICS, was_claimed, ~_touched_within(db), _is_time(_row.ready_at))
+        .where(_IN_TOPICS, may_be_hidden, ~_touched_within(db), _is_time(_row.ready_at))
         .values(ready_at=_row.ready_at + _number("shift"))
     )
 
 
 def extend_lifetimes(db: Flavour) -> sa.Update:
     ending = _row.expires_at.between(_number("since"), _number("until"))
-    return sa.update(messages).where(_IN_TOPIC, ending).values(expires_at=_number("until"))
+    later = _least(db, _row.expires_at + _number("shift"), _number("until"))
+    return sa.update(messages).where(_IN_TOPIC, ending).values(expires_at=later)
+
+
+def _least(db: Flavour, *numbers: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
+    return (sa.func.min if db.dialect.name == "sqlite" else sa.func.least)(*numbers)
 
 
 def claim(db: Flavour, fenced: bool) -> sa.Update:
@@ -298,7 +305,7 @@ def claim(db: Flavour, fenced: bool) -> sa.Update:
             owner=_text("new_owner"),
             version=_number("new_version"),
             attempts=_number("new_attempts"),
-            ready_at=_number("new_ready_at"),
+            ready_at=_least(db, _number("new_ready_at"), db.now + _number("longest")),
             touched_at=db.now,
         )
     )
