@@ -77,8 +77,8 @@ class Watch:
         self._has_paused = True
         if answered >= self._expected:
             return None
-        # Most of the time that the rest will need, at the pace so far.
-        return min(max(0.75 * (self._expected / answered - 1), 1 / 16), 1) if answered else 1 / 8
+        # Answers come in a bunch at the end, so the pace so far says little until most are in.
+        return min(max((1 - answered / self._expected) / 3, 1 / 32), 1 / 6)
 
     def _look(self) -> float | None:
         began = time.monotonic()
