@@ -64,7 +64,8 @@ class QueueSource(Source):
             self._take_at = 0
             self._reread_due |= hint == KILL_HINT
         elif hint == TASKS_HINT:
-            self._burst_ends = time.monotonic() + BURST_WINDOW
+            # All workers get the notice at once. Without jitter they would race for the same tasks.
+            self._burst_ends = time.monotonic() + BURST_WINDOW * random.uniform(1, 2)
             self._take_at = min(self._take_at, self._burst_ends)
 
     def on_register_poll(self) -> None:
@@ -181,7 +182,8 @@ class QueueSource(Source):
 
     def _take(self) -> None:
         queues = self._me.settings.queues
-        take_at = self._burst_ends if time.monotonic() < self._burst_ends else math.inf
+        is_in_burst = time.monotonic() < self._burst_ends
+        take_at = self._burst_ends if is_in_burst else math.inf
         self._turns += 1  # so that a long queue starves no other
         for number in range(len(queues)):
             if self._room <= 0 or self._batch.waiting:
@@ -190,6 +192,8 @@ class QueueSource(Source):
             began = self._store.now()  # a task may become ready between the two reads
             if not self._take_from(queue):
                 take_at = 0
+            elif is_in_burst:
+                continue  # it looks again in a moment
             elif (ready_at := self._store.messages.next_task_at(queue, began)) is not None:
                 take_at = min(take_at, time.monotonic() + (ready_at - self._store.now()) / 1e6)
         self._take_at = take_at

@@ -122,12 +122,15 @@ class Worker:
         self._close()
 
     def _ask(self, job: Job, args: Mapping[str, Any] | None, spare: list[str]) -> None:
-        env = {"DISTRIB_COMMAND_ID": job.command_id, "DISTRIB_SCOPE": None}
-        env = {name: value for name, value in env.items() if name not in self.env}
+        env: dict[str, str | None] = {}
+        if "DISTRIB_COMMAND_ID" not in self.env:
+            env["DISTRIB_COMMAND_ID"] = job.command_id
         if job.scope is not None:
             env["DISTRIB_SCOPE"] = f"/dev/fd/{self._scope.fileno()}"
-        if job.scope is not None or self._has_scope:
-            _rewrite(self._scope, b"" if job.scope is None else _encode(asdict(job.scope)))
+            _rewrite(self._scope, _encode(asdict(job.scope)))
+        elif self._has_scope:
+            env["DISTRIB_SCOPE"] = self.env.get("DISTRIB_SCOPE")
+            _rewrite(self._scope, b"")
         self._has_scope = job.scope is not None
         _rewrite(self._asked, _encode({"args": args, "spare": spare, "env": env}))
         os.pwrite(self._answer.fileno(), _NOT_BEGUN, 0)

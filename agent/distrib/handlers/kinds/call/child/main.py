@@ -67,7 +67,7 @@ def _prepare_reuse(python: str, cwd: str) -> Reuse | None:
 def _set_variables(variables: dict[str, Any]) -> None:
     for name, value in variables.items():
         if value is None:
-            os.environ.pop(name, None)
+            del os.environ[name]
         else:
             os.environ[name] = value
 

@@ -11,6 +11,8 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from .sources import Sources
 from .watches import Watches
@@ -35,7 +37,8 @@ class Reuse:
             self.sources.loading = False
             self._threads = {it for it in threading.enumerate() if it.daemon}
             self._threads.add(threading.current_thread())
-        self._before = _surroundings()
+            self._before = _surroundings()
+        self._variables = dict(_variables())  # each run has some of its own
 
     def is_possible(self) -> bool:
         """After a run."""
@@ -43,6 +46,7 @@ class Reuse:
             self.sources.reusable
             and os.getpid() == self._pid
             and _surroundings() == self._before
+            and _variables() == self._variables
             and self._threads.issuperset(threading.enumerate())
             and not signal.getitimer(signal.ITIMER_REAL)[0]
             and not _has_children()
@@ -61,11 +65,14 @@ def _surroundings() -> object:
     try:
         places = os.getcwd(), os.fstat(1).st_ino, os.fstat(2).st_ino
         streams = sys.stdout, sys.stderr, sys.stdout.closed, sys.stderr.closed
-        # Copying `os.environ` itself would decode each variable.
-        environment = dict(os.environ._data)  # type: ignore[attr-defined]
     except (OSError, AttributeError):
         return object()  # equal to nothing
-    return environment, places, streams, umask, os.geteuid(), os.getegid(), list(sys.argv)
+    return places, streams, umask, os.geteuid(), os.getegid(), list(sys.argv)
+
+
+def _variables() -> Mapping[Any, Any]:
+    # Reading `os.environ` itself would decode each variable.
+    return getattr(os.environ, "_data", os.environ)
 
 
 def _has_children() -> bool:

@@ -26,6 +26,8 @@ class Mismatch(Exception):
 
 def convert(value: Any, kind: Any) -> Any:
     """Raises one of `_NO_FIT`. Under an annotation that it does not know, a value is unchanged."""
+    if kind is Any or (type(value) is kind and kind in (str, int, bool)):
+        return value
     origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in _UNIONS:
         return _convert_union(value, inner)
@@ -101,8 +103,14 @@ def _kind(function: Any, parameter: inspect.Parameter) -> Any:
 class Signature:
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._parameters: list[inspect.Parameter] | None = None
         self._kinds: dict[str, Any] = {}
+        parameters = inspect.signature(function).parameters.values()
+        self._named = {
+            p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
+        self._others = next((p for p in parameters if p.kind is p.VAR_KEYWORD), None)
+        self._required = [name for name, p in self._named.items() if p.default is p.empty]
+        self._positional = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
 
     def _kind(self, parameter: inspect.Parameter) -> Any:
         if parameter.name not in self._kinds:
@@ -110,12 +118,7 @@ class Signature:
         return self._kinds[parameter.name]
 
     def bind(self, args: dict[str, Any], spare: list[str]) -> tuple[list[Any], dict[str, Any]]:
-        if self._parameters is None:
-            self._parameters = list(inspect.signature(self._function).parameters.values())
-        parameters = self._parameters
-        named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        others = next((p for p in parameters if p.kind is p.VAR_KEYWORD), None)
-        bound = {}
+        named, others, bound = self._named, self._others, {}
         for given, value in args.items():
             parameter = named.get(given.replace("-", "_"), others)
             if parameter is None:
@@ -133,11 +136,10 @@ class Signature:
             except _NO_FIT:
                 problem = f"argument {given} must be {_wanted(kind)}, not {value!r:.60}"
                 raise Mismatch(problem) from None
-        for name, parameter in named.items():
-            if name not in bound and parameter.default is parameter.empty:
+        for name in self._required:
+            if name not in bound:
                 raise Mismatch(f"argument {name} is missing: add {name}=VALUE")
-        ordered = [bound.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
-        return ordered, bound
+        return [bound.pop(p.name, p.default) for p in self._positional], bound
 
 
 def _wanted(kind: Any) -> str:
