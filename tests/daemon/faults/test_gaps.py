@@ -1,7 +1,9 @@
 """The database is away for longer than a registration lasts, or its clock is stepped."""
 
+import math
 import signal
 import sys
+import time
 
 import pytest
 
@@ -264,3 +266,23 @@ def test_a_write_that_is_held_up_hides_no_gap(cluster, server, looks):
     wait_for(lambda: server.clock.file.read_text() == "+300\n")
     wait_for(lambda: cluster.fleet.broadcast("ping", to=node.id).wait(5).ok)
     wait_for(lambda: seconds_left(silent) > 500, timeout=10)
+
+
+def test_a_reply_that_is_read_late_is_no_step(cluster, server, monkeypatch):
+    store = cluster.fleet.store
+    store.fresh_now()
+    use = store.sql.database.use
+
+    def slowly(work):
+        reply, until = use(work), time.monotonic() + 1.5
+        wait_for(lambda: time.monotonic() > until)
+        return reply
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store.sql.database, "use", slowly)
+        late = store.fresh_now()
+    assert store.fresh_now() - late < 1.4e6
+    assert store.clock_stepped_at == -math.inf
+    server.clock.shift(3)
+    store.fresh_now()
+    assert store.clock_stepped_at > 0

@@ -79,14 +79,19 @@ class BaseSqlStore(Store):
         return told + time.monotonic_ns() // 1000 - at
 
     def fresh_now(self) -> int:
-        self._set_clock(told := int(self._one("clock").rows[0][0]))
-        return told
+        reply = self._one("clock")
+        return self._set_clock(int(reply.rows[0][0]), reply.asked_at)
 
-    def _set_clock(self, told: int) -> None:
-        at, last = time.monotonic_ns() // 1000, self._clock
-        if last and abs((told - last[0]) - (at - last[1])) > CLOCK_STEP:
-            self.stepped_at = time.monotonic()
-        self._clock = told, at
+    def _set_clock(self, told: int, asked_at: int) -> int:
+        """A reply that was long under way must not pass for a step, so that time is allowed for."""
+        at, now = time.monotonic_ns() // 1000, told
+        if last := self._clock:
+            assumed = last[0] + at - last[1]
+            now = min(max(assumed, told), told + at - asked_at)
+            if abs(now - assumed) > CLOCK_STEP:
+                self.stepped_at, now = time.monotonic(), told
+        self._clock = now, at
+        return now
 
     def put(self, drafts: Sequence[Draft], wake: Wake | None = None) -> None:
         self._write(wake or Wake([topic for it in drafts for topic in it.topics]), drafts)
@@ -145,7 +150,7 @@ class BaseSqlStore(Store):
 
     def _messages(self, topic: str, reply: Reply) -> list[Message]:
         if reply.rows:
-            self._set_clock(int(reply.rows[0][-1]))
+            self._set_clock(int(reply.rows[0][-1]), reply.asked_at)
         return [
             Message(
                 topic,
@@ -212,10 +217,12 @@ class BaseSqlStore(Store):
         }
 
     def _one(self, query: str, *variant: int, durable: bool = True, **params: object) -> Reply:
-        params["in_register"] = self.name
-        return self.database.use(
+        params["in_register"], asked_at = self.name, time.monotonic_ns() // 1000
+        reply = self.database.use(
             lambda link: link.run([Step(link.statement(query, *variant), params)], durable)[0]
         )
+        reply.asked_at = asked_at
+        return reply
 
     def _each(
         self, query: str, variant: tuple[bool, ...], rows: list[Params], durable: bool = True

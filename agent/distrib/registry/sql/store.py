@@ -115,7 +115,7 @@ class SqlStore(ClaimingStore):
 
     def _with_topics(self, reply: Reply) -> list[Message]:
         """Messages from rows whose last column is the topic."""
-        found = self._messages("", Reply([row[:-1] for row in reply.rows], 0))
+        found = self._messages("", Reply([row[:-1] for row in reply.rows], 0, reply.asked_at))
         for message, row in zip(found, reply.rows, strict=True):
             message.topic = row[-1].decode(errors="replace")
         return found
@@ -254,8 +254,9 @@ class SqlStore(ClaimingStore):
 
     def last_touched(self, topic: str, after: str = "") -> int:
         """When any message whose key sorts after `after` was last written; 0 if there is none."""
-        ((touched, now),) = self._one("last_touched", in_topic=topic, after=after).rows
-        self._set_clock(int(now))
+        reply = self._one("last_touched", in_topic=topic, after=after)
+        ((touched, now),) = reply.rows
+        self._set_clock(int(now), reply.asked_at)
         return int(touched or 0)
 
     def shift_times(

@@ -29,6 +29,8 @@ class Reply(Struct, gc=False):
     #: Text columns come as bytes. Pass numbers through `int`: PostgreSQL sends them as bytes too.
     rows: Sequence[Sequence[Any]]
     changed: int
+    #: The monotonic time before its query, in microseconds. The store sets it.
+    asked_at: int = 0
 
 
 class Link(ABC):
