@@ -221,7 +221,7 @@ def test_start_sweeps_only_what_a_crash_left(node):
     ],
 )
 def test_system_and_home_folders_are_refused(path):
-    assert refusal(path, {})
+    assert refusal(path, {}, [])
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_system_and_home_folders_are_refused(path):
     ],
 )
 def test_usual_cache_folders_are_allowed(path):
-    assert refusal(path, {}) is None
+    assert refusal(path, {}, []) is None
 
 
 @pytest.mark.parametrize("protected", ["cache/a/key", "link-in", "cache/link-out"])

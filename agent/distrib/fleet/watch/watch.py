@@ -44,6 +44,7 @@ class Watch:
         self._rollout = Rollout(store, record) if record.plan else None
         self._doubt = Doubt(store)
         self._expected, self._wave, self._has_paused = expected, 0, False
+        self._answered = 0
         self._began = self._heard = time.monotonic()
         self._deadline = math.inf if timeout is None else self._began + timeout
         self._interval = 0.1 if progress else 0.25
@@ -77,6 +78,10 @@ class Watch:
         self._has_paused = True
         if answered >= self._expected:
             return None
+        if answered > self._answered and not self._progress:
+            # Only silence needs a report, which shows who is no longer worth waiting for.
+            self._answered, self._heard = answered, time.monotonic()
+            self._report_at = self._heard + self._interval
         # Answers come in a bunch at the end, so the pace so far says little until most are in.
         return min(max((1 - answered / self._expected) / 3, 1 / 32), 1 / 6)
 

@@ -83,7 +83,7 @@ class Clearing:
         return Cleared(problems, self._removed, self._littered, self._used_depot)
 
     def _process(self, path: str, configured: str) -> None:
-        if why := refusal(path, self._held):
+        if why := refusal(path, self._held, self._mounts):
             raise Unclearable(f"refused, because {why}")
         if why := private_view(path, self._mounts):
             raise Unclearable(why)

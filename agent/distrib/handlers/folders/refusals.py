@@ -5,12 +5,13 @@ import pwd
 import re
 import stat
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
 from . import below
 from .links import resolve
+from .mounts import Mount
 
 #: Device and inode.
 Identity = tuple[int, int]
@@ -70,14 +71,14 @@ def _ways(ends: Iterable[tuple[str, str]]) -> dict[str, str]:
     return ways
 
 
-def refusal(folder: str, held: Mapping[Identity, str]) -> str | None:
+def refusal(folder: str, held: Mapping[Identity, str], mounts: Sequence[Mount]) -> str | None:
     """Why the resolved `folder` is refused. Comparing inodes also catches bind mounts of one."""
     identity = identify(folder)
     if (
         folder in _SYSTEM_FOLDERS
         or _NEVER.fullmatch(folder)
         or (_ONLY_CACHES.fullmatch(folder) and not _CACHE_NAME.search(folder))
-        or (identity and identity in map(identify, _SYSTEM_FOLDERS))
+        or (identity and identity in _system_identities(tuple(mounts), time.monotonic() // 60))
     ):
         return "it is a system or home folder: name the cache's own folder"
     if user := _resident(folder):
@@ -85,6 +86,12 @@ def refusal(folder: str, held: Mapping[Identity, str]) -> str | None:
     if identity and identity in held:
         return f"it holds {held[identity]}, which distrib needs: move that, or name a subfolder"
     return None
+
+
+@lru_cache(maxsize=1)
+def _system_identities(mounts: object, minute: float) -> set[Identity | None]:
+    """Looking them up is a third of a small clear. They hardly change, other than by a mount."""
+    return set(map(identify, _SYSTEM_FOLDERS))
 
 
 def _resident(folder: str) -> str | None:

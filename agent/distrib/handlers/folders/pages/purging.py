@@ -116,10 +116,10 @@ class PagePurger:
 
 def _locate(request: PagePurge) -> str | None:
     """The folder without links, under the rules of `clear`. None if it may be missing, and is."""
-    resolved = resolve(request.folder)
-    if why := refusal(resolved.path, {}):
+    resolved, mounts = resolve(request.folder), read_mounts()
+    if why := refusal(resolved.path, {}, mounts):
         raise Unclearable(f"refused, because {why}")
-    if why := private_view(resolved.path, read_mounts()):
+    if why := private_view(resolved.path, mounts):
         raise Unclearable(why)
     try:
         folder = open_resolved(resolved.path)
