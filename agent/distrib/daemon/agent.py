@@ -43,16 +43,17 @@ class Agent:
         # Two heartbeats, so that a stalled database is noticed before the node turns late.
         timeout = min(max(2 * config.instance.heartbeat, 2), 10, systemd.patience)
         store = FleetStore.from_config(config, timeout)
-        self._connection = Connection(store, systemd.feed_watchdog, log)
+        self.events = EventQueue()
+        self._connection = Connection(store, self.events, log)
         folder = config.state_folder
         self._lock = lock_state_folder(folder)
-        self.events = EventQueue()
         self._host = Host(config.folder, folder, config.instance_id, [], self._report, self._lock)
         self._journal = journal = Journal(folder, machine_token(config.cloud))
         self._me = me = ThisNode(NodeConfig(config, self._host), journal.state.alias, log)
         heartbeat = Heartbeat(store, me)
         self._registrar = Registrar(store, me, journal, heartbeat)
         self._pipeline = Pipeline(store, me, journal, heartbeat, self.events)
+        self._connection.before_use += [systemd.feed_watchdog, self._pipeline.lanes.hand_over]
         self._timers = Timers(self.events)
         self._parts = make_parts(self._pipeline, self._timers)
         self._urgent = [it for it in self._parts if it.is_urgent]
@@ -151,7 +152,7 @@ class Agent:
             self._upkeep_at = math.inf
             for part in self._others:
                 part.run()
-        self._take_hints()  # wake-ups that came during a query have left the socket already
+        self._take_hints()
 
     def _beat(self) -> None:
         me = self._me
@@ -211,10 +212,10 @@ class Agent:
         is_busy = self._pipeline.lanes.executions or self._upkeep_at < math.inf
         linger = connection.linger if is_busy else 0
         if not connection.is_kept and until - time.monotonic() > linger:
-            if self.events.wait(linger, connection.fileno()):
+            if connection.wait(linger):
                 return
             connection.let_go()
-        self.events.wait(until - time.monotonic(), connection.fileno())
+        connection.wait(until - time.monotonic())
 
     def _next_turn(self) -> float:
         if self._upkeep_at < math.inf and not self._registrar.is_due:

@@ -1,6 +1,7 @@
 """One entry of the handler table, and one run of it."""
 
 import re
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from distrib.handlers import arguments, templates
 from distrib.handlers.action import Action
 from distrib.handlers.defaults import PING, built_in
 from distrib.handlers.outcome import Outcome
+from distrib.handlers.runtime.begun import Begun
 from distrib.handlers.runtime.deadline import GRACE, Deadline
 from distrib.handlers.runtime.host import Host
 from distrib.handlers.runtime.job import Context, Job
@@ -47,20 +49,36 @@ class Invocation(Struct, eq=False):
     action: BoundAction
     job: Job
     life: Life | None
+    #: Seconds from its start to the end of `run`.
+    duration: float = 0
+    _began_at: float | None = None
+    _begun: Begun | None = None
+
+    def begin(self) -> Begun | None:
+        """Starts it without blocking, if its kind can. `run` must follow either way."""
+        self._start()
+        self._begun = self.action.begin(self.job)
+        return self._begun
+
+    def _start(self) -> float:
+        if self._began_at is None:
+            self._began_at = time.monotonic()
+            self.job.deadline.start()
+            if self.life:
+                self.life.acquire(self)
+        return self._began_at
 
     def run(self) -> Outcome:
-        """Blocks, and never raises. The timeout counts from here."""
-        job = self.job
-        job.deadline.start()
-        if self.life:
-            self.life.acquire(self)
-        outcome = self.action.run(job)
+        """Blocks, and never raises. The timeout counts from here, or from `begin`."""
+        job, began_at = self.job, self._start()
+        outcome = self.action.finish(self._begun) if self._begun else self.action.run(job)
         if job.family.exists and outcome.status in ("timeout", "cancelled"):
             job.family.terminate()  # what earlier steps left in the background
             job.family.wait(job.deadline)
             job.family.kill()
         if self.life:
             self.life.release(self)
+        self.duration = round(time.monotonic() - began_at, 6)
         return job.output.onto(outcome).storable()
 
     def cancel(self, grace: float = GRACE) -> None:

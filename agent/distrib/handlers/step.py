@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +17,7 @@ from distrib.handlers.action import Action
 from distrib.handlers.outcome import ERROR_LENGTH, Outcome
 from distrib.handlers.plugins import parse_action
 from distrib.handlers.runtime.accounts import find_account
+from distrib.handlers.runtime.begun import Beginner, Begun
 from distrib.handlers.runtime.job import Context, Job
 from distrib.handlers.runtime.life import Event
 
@@ -52,6 +54,8 @@ class BoundAction:
         else:
             rest.parse(type(action))
             self.kind, self.action = "", action
+        #: The last outer context, and this action's within it.
+        self._contexts: tuple[Context, Context] | None = None
 
     def templates(self) -> Iterator[tuple[str, str]]:
         """Pairs of a config key and a value that may hold `{name}`."""
@@ -72,10 +76,11 @@ class BoundAction:
         """The outer context, overridden by this action's own keys."""
         if self._own == _INHERITED:
             return outer
-        account = outer.account if self._own.user is None else self._account
-        return Context(
-            outer.host, account, self._own.cwd or outer.cwd, {**outer.env, **self._own.env}
-        )
+        if not (contexts := self._contexts) or contexts[0] is not outer:
+            account = outer.account if self._own.user is None else self._account
+            cwd, env = self._own.cwd or outer.cwd, {**outer.env, **self._own.env}
+            contexts = self._contexts = outer, Context(outer.host, account, cwd, env)
+        return contexts[1]
 
     def check(self, outer: Context) -> list[str]:
         context = self._within(outer)
@@ -93,6 +98,19 @@ class BoundAction:
 
     def tell(self, event: Event, outer: Context) -> None:
         (self.action.start if event == "start" else self.action.stop)(self._within(outer))
+
+    def begin(self, outer: Job) -> Begun | None:
+        """Never raises. If it returns a run, `finish` takes the place of `run`."""
+        if isinstance(self.action, Beginner) and not outer.scope:  # a purge may have to skip it
+            with suppress(Exception):  # `run` meets it again, and reports it
+                return self.action.begin(replace(outer, context=self._within(outer.context)))
+        return None
+
+    def finish(self, begun: Begun) -> Outcome:
+        try:
+            return begun.finish()
+        except BaseException as error:
+            return Outcome("failed", error=describe(error))
 
     def run(self, outer: Job) -> Outcome:
         """Never raises. Output that the action returned is moved to `outer.output`."""

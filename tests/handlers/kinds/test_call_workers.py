@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.handlers.kinds.call import pool
+from support.faults import answer
 from support.nodes import reload, succeed
 from support.waiting import wait_for
 
@@ -47,7 +49,13 @@ class Caller:
         self.handler.start()
 
     def run(self, code="", command="id", scope=EVERYTHING, **args):
-        return self.handler.invoke(self.handler.bind({"code": code, **args}), command, scope).run()
+        """As an agent does it."""
+        invocation = self.handler.invoke(self.handler.bind({"code": code, **args}), command, scope)
+        begun = invocation.begin()
+        while begun and select.select(begun.descriptors, [], [], 1)[0]:
+            if begun.advance() != "working":
+                break
+        return invocation.run()
 
     def ask(self, code="", **keys):
         """What the run printed, and the worker's pid."""
@@ -329,3 +337,48 @@ def test_an_agent_keeps_its_worker_until_a_reload_and_ends_it_at_exit(sqlite_clu
     assert (second := pid()) != first
     node.stop()
     assert not alive(first) and not alive(second)
+
+
+def test_an_agent_gives_each_warm_run_its_own_outcome(sqlite_cluster):
+    node = sqlite_cluster.node(handlers={"do": {"call": "tasks:do", "timeout": 2}})
+    write(node.folder / "tasks.py", "def do(code=''): exec(code)")
+
+    def outcome(code):
+        assert answer(sqlite_cluster.fleet.broadcast("do")).status == "ok"  # warms a worker
+        result = answer(sqlite_cluster.fleet.broadcast("do", {"code": code}))
+        return result.status, result.output
+
+    assert outcome("print('a'); print('b')") == ("ok", "a\nb\n")
+    assert outcome("print('x' * 999_999 + 'end')")[1].endswith("xend\n")
+    assert outcome("import os; os.close(1); os.close(2)") == ("ok", "")
+    assert outcome("import os; print('bye'); os._exit(3)") == ("failed", "bye\n")
+    assert outcome("import time; print('hm'); time.sleep(60)") == ("timeout", "hm\n")
+    assert outcome("while True: print('x')")[0] == "timeout"
+
+
+# Only a use of the register can then give a run its thread.
+PATIENT = """
+import sys
+from distrib.cli import main
+from distrib.daemon.pipeline import lanes
+lanes.QUICK = 600
+del sys.argv[1:4]
+main()
+"""
+
+
+def test_a_timeout_holds_while_the_register_stalls(postgres_cluster, proxy):
+    cluster = postgres_cluster
+    node = cluster.node(
+        handlers={"do": {"call": "tasks:do", "timeout": 2}},
+        register={"url": proxy.url_for(cluster.url)},
+        start=False,
+    ).start(prefix=[sys.executable, "-c", PATIENT])
+    write(node.folder / "tasks.py", TASKS)
+    pid = int(answer(cluster.fleet.broadcast("do")).output)
+    sent = cluster.fleet.broadcast("do", {"code": "open('began', 'w').close(); time.sleep(60)"})
+    wait_for((node.folder / "began").exists)
+    proxy.pause()
+    wait_for(lambda: not alive(pid))
+    proxy.resume()
+    assert answer(sent).status == "timeout"

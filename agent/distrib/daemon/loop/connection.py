@@ -8,6 +8,7 @@ from contextlib import suppress
 from distrib.common.backoff import backoff
 from distrib.common.logs import Logger
 from distrib.config import USUAL_POLL, InstanceSettings
+from distrib.daemon.loop.events import EventQueue
 from distrib.daemon.loop.polling import poll_interval
 from distrib.errors import RegisterError
 from distrib.fleet.store import FleetStore
@@ -25,9 +26,13 @@ _LINGER, _POOLED_LINGER = 0.05, 5
 
 
 class Connection:
-    def __init__(self, store: FleetStore, on_use: Callable[[], None], log: Logger) -> None:
+    def __init__(self, store: FleetStore, events: EventQueue, log: Logger) -> None:
         self._store, self._database, self._wakeups = store, store.sql.database, store.sql.wakeups
-        self._database.pulse, self._database.reports_lost_links = on_use, True
+        self._database.pulse, self._database.reports_lost_links = self._note_use, True
+        #: Called before each use of the register, which may block.
+        self.before_use: list[Callable[[], None]] = []
+        self._events = events
+        self._may_have_hints = False
         self.address = str(self._database.address)
         self._log = log
         self._listener: Listener | None = None
@@ -71,8 +76,24 @@ class Connection:
         queues, logs_in = len(settings.queues), not self.is_kept
         return poll_interval(self.fleet_size, settings.heartbeat, queues, logs_in)
 
-    def fileno(self) -> int | None:
-        return self._listener.fileno() if self._listener and not self.problem else None
+    def _note_use(self) -> None:
+        self._may_have_hints = True  # those that come during a query leave the socket with it
+        for call in self.before_use:
+            call()
+
+    def _note_hints(self) -> None:
+        self._may_have_hints = True
+
+    def wait(self, timeout: float) -> bool:
+        """For events or a wake-up. False if it timed out."""
+        descriptor = self._listener.fileno() if self._listener and not self.problem else None
+        if descriptor is None:
+            return self._events.wait(timeout)
+        self._events.watch(descriptor, self._note_hints)
+        try:
+            return self._events.wait(timeout)
+        finally:
+            self._events.unwatch(descriptor)
 
     def listen(self, instance: str, queues: Sequence[str]) -> str | None:
         """On each heartbeat. Returns what is wrong with the broker, if there is one."""
@@ -114,7 +135,8 @@ class Connection:
         self._database.close()
 
     def drain(self) -> list[bytes]:
-        return self._listener.drain() if self._listener else []
+        may_have_hints, self._may_have_hints = self._may_have_hints, False
+        return self._listener.drain() if self._listener and may_have_hints else []
 
     def succeeded(self) -> None:
         if self.problem:

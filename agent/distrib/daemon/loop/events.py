@@ -5,6 +5,7 @@ import select
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 Event = Callable[[], object]
 
@@ -15,6 +16,9 @@ class EventQueue:
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
         os.set_blocking(self.writer, False)
+        self._poller = select.poll()
+        self._watched: dict[int, Event] = {}
+        self.watch(self._reader, partial(os.read, self._reader, 4096))
 
     def post(self, event: Event) -> None:
         """From any thread or signal handler. An event must not use the register."""
@@ -22,19 +26,21 @@ class EventQueue:
         with suppress(BlockingIOError):  # a full pipe wakes the reader just as well
             os.write(self.writer, b"\0")
 
-    def wait(self, timeout: float, also: int | None) -> bool:
-        """Until an event is posted or `also` is readable. Then runs the events.
+    def watch(self, descriptor: int, event: Event) -> None:
+        """From the main thread. `wait` runs the event whenever the descriptor is readable."""
+        self._watched[descriptor] = event
+        self._poller.register(descriptor, select.POLLIN)
 
-        False if it timed out.
-        """
-        poller = select.poll()
-        poller.register(self._reader, select.POLLIN)
-        if also is not None:
-            poller.register(also, select.POLLIN)
-        ready = poller.poll(max(timeout, 0) * 1000)
-        for fd, _ in ready:
-            if fd == self._reader:
-                os.read(self._reader, 4096)
+    def unwatch(self, descriptor: int) -> None:
+        del self._watched[descriptor]
+        self._poller.unregister(descriptor)
+
+    def wait(self, timeout: float) -> bool:
+        """Until there are events, and runs them. False if it timed out."""
+        ready = self._poller.poll(timeout * 1000 if timeout > 0 else 0)
+        for descriptor, _ in ready:
+            if event := self._watched.get(descriptor):  # an earlier one may have unwatched it
+                event()
         woken = bool(ready or self._events)
         while self._events:
             self._events.popleft()()

@@ -1,4 +1,8 @@
-"""Runs admitted commands on threads: in each lane one at a time, in the order added."""
+"""Runs admitted commands: in each lane one at a time, in the order added.
+
+Most runs get a thread. That is much of a quick run's cost, so an instant one does without, and
+one that begins without blocking gets its thread only if it does not end soon.
+"""
 
 import math
 import time
@@ -22,6 +26,8 @@ from distrib.fleet.store import FleetStore
 from distrib.handlers import Invocation, Outcome
 from distrib.handlers.defaults import PING
 from distrib.handlers.handler import PONG
+from distrib.handlers.runtime.begun import Begun
+from distrib.handlers.runtime.process import QUICK
 
 _STARTS_PER_TURN = 100
 
@@ -51,6 +57,9 @@ class Lanes(Part):
         self._waiting: dict[str, OrderedDict[Delivery, Runnable]] = {}
         self.executions: dict[str, Execution] = {}
         self._threads = Threads()
+        #: By lane, the runs that have begun and have no thread; and when they all get one.
+        self._unthreaded: dict[str, Begun] = {}
+        self._hand_over_at = math.inf
         self.started = 0
         #: Told of each run as it starts.
         self.on_start: list[Callable[[Execution], None]] = []
@@ -60,7 +69,7 @@ class Lanes(Part):
         for lane, queue in self._waiting.items():
             if queue and lane not in self.executions:
                 return 0
-        return math.inf
+        return self._hand_over_at
 
     def running(self) -> Iterator[Delivery]:
         return (it.delivery for execution in self.executions.values() for it in execution.runnables)
@@ -73,6 +82,8 @@ class Lanes(Part):
         return any(queue.pop(delivery, None) for queue in self._waiting.values())
 
     def run(self) -> None:
+        if self._unthreaded and time.monotonic() >= self._hand_over_at:
+            self.hand_over()
         for lane, queue in [] if self.draining else list(self._waiting.items()):
             for _ in range(_STARTS_PER_TURN):
                 if not queue or lane in self.executions:
@@ -120,10 +131,39 @@ class Lanes(Part):
             self.started += 1
             for tell in self.on_start:
                 tell(execution)
-            if handler.is_instant:  # a thread would be most of its cost
-                self._on_end(lane, *_timed(invocation))
+            if handler.is_instant:
+                self._end_here(lane)
+            elif begun := invocation.begin():
+                self._unthreaded[lane] = begun
+                self._hand_over_at = min(self._hand_over_at, time.monotonic() + QUICK)
+                for descriptor in begun.descriptors:
+                    self._events.watch(descriptor, partial(self._advance, lane))
             else:
-                self._threads.start(partial(self._execute, lane, invocation))
+                self._give_thread(lane)
+
+    def _advance(self, lane: str) -> None:
+        if (stage := self._unthreaded[lane].advance()) == "working":
+            return
+        self._unwatch(lane)
+        if stage == "over":
+            self._end_here(lane)
+        else:
+            self._give_thread(lane)
+
+    def hand_over(self) -> None:
+        """Gives each run a thread, so that its timeout holds while the main thread blocks."""
+        while self._unthreaded:
+            self._unwatch(lane := next(iter(self._unthreaded)))
+            self._give_thread(lane)
+
+    def _unwatch(self, lane: str) -> None:
+        for descriptor in self._unthreaded.pop(lane).descriptors:
+            self._events.unwatch(descriptor)
+        if not self._unthreaded:
+            self._hand_over_at = math.inf
+
+    def on_outage(self) -> None:
+        self.hand_over()
 
     def _record_start(self, runnable: Runnable) -> Result | None:
         """Returns a result if it must not start."""
@@ -139,13 +179,19 @@ class Lanes(Part):
             self._journal.record(entry)
         return None
 
-    def _execute(self, lane: str, invocation: Invocation) -> None:
-        self._events.post(partial(self._on_end, lane, *_timed(invocation)))
+    def _end_here(self, lane: str) -> None:
+        self._on_end(lane, self.executions[lane].invocation.run())
 
-    def _on_end(self, lane: str, outcome: Outcome, duration: float) -> None:
+    def _give_thread(self, lane: str) -> None:
+        invocation = self.executions[lane].invocation
+        self._threads.start(
+            lambda: self._events.post(partial(self._on_end, lane, invocation.run()))
+        )
+
+    def _on_end(self, lane: str, outcome: Outcome) -> None:
         execution = self.executions.pop(lane)
         for runnable in execution.runnables:
-            result = _result(runnable, outcome, execution.started, duration)
+            result = _result(runnable, outcome, execution.started, execution.invocation.duration)
             if execution.abandoned and not execution.killed and outcome.status == "cancelled":
                 result.status, result.error = "interrupted", "the agent was stopped while it ran"
             _finish(runnable, result)
@@ -162,11 +208,6 @@ class Lanes(Part):
             if not execution.abandoned:
                 execution.abandoned = True
                 execution.invocation.cancel(grace=2)
-
-
-def _timed(invocation: Invocation) -> tuple[Outcome, float]:
-    began = time.monotonic()
-    return invocation.run(), round(time.monotonic() - began, 6)
 
 
 def _result(runnable: Runnable, outcome: Outcome, started: int, duration: float) -> Result:

@@ -22,9 +22,10 @@ from msgspec.structs import asdict
 
 from distrib.handlers import Context, Job, Outcome
 from distrib.handlers.outcome import Output
+from distrib.handlers.runtime.begun import Stage
 from distrib.handlers.runtime.family import Family
 from distrib.handlers.runtime.guard import anonymous_file
-from distrib.handlers.runtime.process import QUICK, drain, has_rung, start_child, supervise
+from distrib.handlers.runtime.process import drain, has_rung, start_child, supervise
 
 # The code comes on stdin, because the child's user may be unable to read our files.
 _BOOT = "import sys; exec(sys.stdin.buffer.read())"
@@ -50,7 +51,7 @@ class Worker:
         self.started = self.last_used = time.monotonic()
         self._guard = context.host.guard
         self._family = Family()
-        self._is_new, self._has_scope = True, False
+        self._runs, self._has_rung, self._has_scope = 0, False, False
         with ExitStack() as files, anonymous_file(_code()) as code:
             self._asked, self._answer, self._scope = (
                 files.enter_context(anonymous_file()) for _ in range(3)
@@ -65,7 +66,8 @@ class Worker:
             assert self._child.stdout
             self._pipe = files.enter_context(self._child.stdout).fileno()
             self._poller = select.poll()
-            for descriptor in (self._pipe, self._bell):
+            self.descriptors = self._pipe, self._bell.fileno()
+            for descriptor in self.descriptors:
                 self._poller.register(descriptor, select.POLLIN)
             self._guard.watch(self._child.pid, self._family.marks)
             self._files = files.pop_all()
@@ -74,21 +76,30 @@ class Worker:
     def has_ended(self) -> bool:
         return self._bell.fileno() < 0
 
-    def run(self, job: Job, args: Mapping[str, Any] | None, spare: list[str]) -> Outcome | None:
-        """None if the run has not begun, and needs another worker. No `args` means only import."""
-        is_new, self._is_new = self._is_new, False
-        if not is_new and self._poller.poll(0):
+    def ask(self, job: Job, args: Mapping[str, Any] | None, spare: list[str]) -> None:
+        """Does not block, and `finish` must follow. No `args` means only import."""
+        self._runs, self._has_rung = self._runs + 1, False
+        if self._runs > 1 and self._poller.poll(0):
             drain(self._pipe, Output())  # what its threads printed between runs
-        self._ask(job, args, spare)
         # While it works for this run, it ends with whatever the earlier steps have started.
-        family, pid = job.family, self._child.pid
-        family.marks.add(self._family.mark)
-        if family.exists:
-            self._guard.watch(pid, family.marks)
-        # Most runs end at once and print nothing, and then need no supervision.
-        bell = self._bell.fileno()
-        is_done = self._poller.poll(QUICK * 1000) == [(bell, select.POLLIN)] and has_rung(bell)
-        ended = None if is_done else supervise(job, self._child, job.output, bell)
+        job.family.marks.add(self._family.mark)
+        if job.family.exists:
+            self._guard.watch(self._child.pid, job.family.marks)
+        self._send(job, args, spare)
+
+    def advance(self, job: Job) -> Stage:
+        ready = dict(self._poller.poll(0))
+        drain(self._pipe, job.output)  # in any case: it may have printed during the poll
+        if self._bell.fileno() in ready:
+            self._has_rung = has_rung(self._bell.fileno())
+            has_begun = os.pread(self._answer.fileno(), 1, 0) != _NOT_BEGUN
+            return "over" if self._has_rung and has_begun else "troubled"
+        return "working" if ready.get(self._pipe, select.POLLIN) == select.POLLIN else "troubled"
+
+    def finish(self, job: Job) -> Outcome | None:
+        """None if the run has not begun, and needs another worker."""
+        family, pid, bell = job.family, self._child.pid, self._bell.fileno()
+        ended = None if self._has_rung else supervise(job, self._child, job.output, bell)
         answer = os.pread(self._answer.fileno(), 64 * 1024, 0)
         if ended:
             if (self._child.returncode or 0) < 0:  # it crashed, or was killed
@@ -101,7 +112,7 @@ class Worker:
             self.last_used = time.monotonic()
         if ended and ended.status in ("timeout", "cancelled"):
             return ended
-        if answer.startswith(_NOT_BEGUN) and not is_new:
+        if answer.startswith(_NOT_BEGUN) and self._runs > 1:
             return None
         if answer.startswith(b"{"):
             failure = msgspec.json.decode(answer, type=_Failure)
@@ -121,7 +132,7 @@ class Worker:
                 self._child.wait(1)
         self._close()
 
-    def _ask(self, job: Job, args: Mapping[str, Any] | None, spare: list[str]) -> None:
+    def _send(self, job: Job, args: Mapping[str, Any] | None, spare: list[str]) -> None:
         env: dict[str, str | None] = {}
         if "DISTRIB_COMMAND_ID" not in self.env:
             env["DISTRIB_COMMAND_ID"] = job.command_id
