@@ -78,6 +78,15 @@ def test_logs_shows_a_running_nodes_output_and_follows_it(sqlite_cluster):
     assert "did you mean web-1?" in wrong.stderr
 
 
+def test_logs_of_a_task_names_its_worker_if_asked_for_another(sqlite_cluster):
+    sqlite_cluster.node(handlers={"job": {"run": ["echo", "hi"]}}, instance={"queues": ["jobs"]})
+    task = sqlite_cluster.fleet.submit("job", queue="jobs")
+    assert sqlite_cluster.cli("logs", task.id, "-f", "--node", "web-1").stdout == "web-1 | hi\n"
+    wrong = sqlite_cluster.cli("logs", task.id, "--node", "web-2")
+    assert wrong.returncode == 2
+    assert "was answered by web-1" in wrong.stderr
+
+
 def test_a_flood_of_output_is_stored_only_in_part(sqlite_cluster):
     flood = gated()
     flood["run"][2] = f"seq 1000000; {flood['run'][2]}"
