@@ -211,3 +211,13 @@ def test_a_form_needs_its_session_its_csrf_token_and_the_right(sqlite_cluster):
     assert wall.ask(place, {"csrf": wall.csrf, "action": "cancel"}).status == 403
     cms.cookie = cms.cookie.removesuffix("cms") + "ci"
     assert cms.ask(place).headers["Location"] == "/sign-in"
+
+
+def test_signing_out_ends_a_copy_of_the_cookie_and_no_other(sqlite_cluster):
+    connector = Connector(sqlite_cluster)
+    leaving, staying = Session(connector, "ci"), Session(connector, "ci")
+    assert leaving.ask("/sign-out", {"csrf": leaving.csrf}).status == 303
+    assert leaving.ask("/").headers["Location"] == "/sign-in"
+    form = {"command": "slow", "key": "k", "csrf": leaving.csrf}
+    assert leaving.ask("/send", form).headers["Location"] == "/sign-in"
+    assert staying.ask("/").status == 200

@@ -1,6 +1,7 @@
 """The page's routes, and what they share: the session, the forms, the headers and the errors."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from urllib.parse import parse_qsl
 
 from starlette.exceptions import HTTPException
@@ -18,6 +19,7 @@ from distrib.connector.ui.rendering import MEDIA_TYPES, asset, make_templates
 from distrib.connector.ui.sessions import COOKIE, LIFETIME, Sessions
 from distrib.connector.ui.visit import Redirect, Screen, View, Visit
 from distrib.connector.workers import Workers
+from distrib.errors import RegisterError
 from distrib.fleet.client import Fleet
 
 _VIEWS: list[tuple[str, str, View]] = [
@@ -92,6 +94,8 @@ class Pages:
             visit = Visit(access, given | request.path_params)
 
             def respond() -> Response:
+                if self._fleet.store.audit.has_signed_out(request.cookies[COOKIE]):
+                    return self._forgetting_cookie(request)
                 if isinstance(outcome := view(visit), Redirect):
                     return self._redirect(outcome.path)
                 return self._render(request, outcome)
@@ -112,6 +116,16 @@ class Pages:
 
     async def _sign_out(self, request: Request) -> Response:
         await self._own_form(request)
+        if self._access(request):
+            # The register remembers it, so that a copy of the cookie ends too, on each replica.
+            note = partial(self._fleet.store.audit.sign_out, request.cookies[COOKIE], LIFETIME)
+            try:
+                await self._workers.call(note)
+            except RegisterError as error:
+                self._log.warning("signed out of one browser only", error=str(error))
+        return self._forgetting_cookie(request)
+
+    def _forgetting_cookie(self, request: Request) -> Response:
         return self._setting_cookie(request, "/sign-in", "", 0)
 
     def _setting_cookie(self, request: Request, path: str, value: str, lifetime: float) -> Response:

@@ -1,6 +1,8 @@
-"""What people have done to a command since it was sent, and what nodes' configs declare."""
+"""What people have done to a command since it was sent, what nodes' configs declare, and which
+browsers have signed out."""
 
 from collections.abc import Sequence
+from hashlib import sha256
 
 import msgspec
 
@@ -42,3 +44,14 @@ class AuditStore(Section):
         digests = list(filter(limits.is_id, digests))  # anybody may have registered them
         found = self._sql.get_all([topics.CATALOGS], digests, limits.BODY_BYTES)
         return {it.key: catalog for it in found if (catalog := decode(it, Catalog))}
+
+    def sign_out(self, cookie: str, seconds: float) -> None:
+        until = self._sql.now() + micros(seconds)
+        self._sql.put([Draft([topics.SIGNED_OUT], _digest(cookie), b"null", 0, until)], Wake(()))
+
+    def has_signed_out(self, cookie: str) -> bool:
+        return self._sql.get(topics.SIGNED_OUT, _digest(cookie)) is not None
+
+
+def _digest(cookie: str) -> str:
+    return sha256(cookie.encode()).hexdigest()

@@ -35,6 +35,8 @@ ALERTS, LOST = "/distrib/alerts/", "/distrib/lost/"
 ACTS = "/distrib/acts/"
 #: By a config's digest, its handlers' arguments and its schedules.
 CATALOGS = "/distrib/catalogs/"
+#: Digests of the page's cookies that have signed out.
+SIGNED_OUT = "/distrib/signed-out/"
 
 
 def inbox(instance: str) -> str:
