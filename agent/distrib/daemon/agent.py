@@ -53,7 +53,7 @@ class Agent:
         heartbeat = Heartbeat(store, me)
         self._registrar = Registrar(store, me, journal, heartbeat)
         self._pipeline = Pipeline(store, me, journal, heartbeat, self.events)
-        self._connection.before_use += [systemd.feed_watchdog, self._pipeline.lanes.hand_over]
+        self._connection.before_use += [systemd.feed_watchdog, self._pipeline.lanes.give_threads]
         self._timers = Timers(self.events)
         self._parts = make_parts(self._pipeline, self._timers)
         self._urgent = [it for it in self._parts if it.is_urgent]

@@ -17,7 +17,7 @@ from distrib.handlers.action import Action
 from distrib.handlers.outcome import ERROR_LENGTH, Outcome
 from distrib.handlers.plugins import parse_action
 from distrib.handlers.runtime.accounts import find_account
-from distrib.handlers.runtime.begun import Beginner, Begun
+from distrib.handlers.runtime.begun import Begun, NonBlockingAction
 from distrib.handlers.runtime.job import Context, Job
 from distrib.handlers.runtime.life import Event
 
@@ -101,7 +101,9 @@ class BoundAction:
 
     def begin(self, outer: Job) -> Begun | None:
         """Never raises. If it returns a run, `finish` takes the place of `run`."""
-        if isinstance(self.action, Beginner) and not outer.scope:  # a purge may have to skip it
+        if (
+            isinstance(self.action, NonBlockingAction) and not outer.scope
+        ):  # a purge may have to skip it
             with suppress(Exception):  # `run` meets it again, and reports it
                 return self.action.begin(replace(outer, context=self._within(outer.context)))
         return None

@@ -382,3 +382,42 @@ def test_a_timeout_holds_while_the_register_stalls(postgres_cluster, proxy):
     wait_for(lambda: not alive(pid))
     proxy.resume()
     assert answer(sent).status == "timeout"
+
+
+def test_an_answer_in_time_counts_however_late_it_is_read(node):
+    caller = Caller(node, "call = 'tasks:do'\ntimeout = 2")
+    pid = caller.pid()
+    invocation = caller.handler.invoke({}, "id")
+    assert invocation.begin()
+    wait_for(lambda: invocation.job.stopped)
+    assert invocation.run().status == "ok"
+    assert caller.pid() == pid
+
+
+THREADLESS = """
+import os, sys
+from distrib.cli import main
+from distrib.daemon.pipeline.threads import Threads
+start = Threads.start
+def start_unless_told(self, work):
+    if os.path.exists("no-threads"):
+        raise RuntimeError("can't start new thread")
+    start(self, work)
+Threads.start = start_unless_told
+del sys.argv[1:4]
+main()
+"""
+
+
+def test_a_run_that_gets_no_thread_fails_and_frees_its_lane(sqlite_cluster):
+    node = sqlite_cluster.node(handlers={"do": {"call": "tasks:do"}}, start=False)
+    write(node.folder / "tasks.py", TASKS)
+    node.start(prefix=[sys.executable, "-c", THREADLESS])
+    pid = int(answer(sqlite_cluster.fleet.broadcast("do")).output)
+    (flag := sqlite_cluster.folder / "no-threads").touch()
+    for _ in "in the warm worker", "with none":
+        result = answer(sqlite_cluster.fleet.broadcast("do", {"code": "time.sleep(60)"}))
+        assert (result.status, result.error) == ("failed", "can't start new thread")
+    assert not alive(pid)
+    flag.unlink()
+    assert answer(sqlite_cluster.fleet.broadcast("do")).status == "ok"

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import takewhile
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from distrib.daemon.loop.events import EventQueue
 from distrib.daemon.loop.part import Part
@@ -59,7 +60,7 @@ class Lanes(Part):
         self._threads = Threads()
         #: By lane, the runs that have begun and have no thread; and when they all get one.
         self._unthreaded: dict[str, Begun] = {}
-        self._hand_over_at = math.inf
+        self._threads_due_at = math.inf
         self.started = 0
         #: Told of each run as it starts.
         self.on_start: list[Callable[[Execution], None]] = []
@@ -69,7 +70,7 @@ class Lanes(Part):
         for lane, queue in self._waiting.items():
             if queue and lane not in self.executions:
                 return 0
-        return self._hand_over_at
+        return self._threads_due_at
 
     def running(self) -> Iterator[Delivery]:
         return (it.delivery for execution in self.executions.values() for it in execution.runnables)
@@ -82,8 +83,8 @@ class Lanes(Part):
         return any(queue.pop(delivery, None) for queue in self._waiting.values())
 
     def run(self) -> None:
-        if self._unthreaded and time.monotonic() >= self._hand_over_at:
-            self.hand_over()
+        if self._unthreaded and time.monotonic() >= self._threads_due_at:
+            self.give_threads()
         for lane, queue in [] if self.draining else list(self._waiting.items()):
             for _ in range(_STARTS_PER_TURN):
                 if not queue or lane in self.executions:
@@ -135,7 +136,7 @@ class Lanes(Part):
                 self._end_here(lane)
             elif begun := invocation.begin():
                 self._unthreaded[lane] = begun
-                self._hand_over_at = min(self._hand_over_at, time.monotonic() + QUICK)
+                self._threads_due_at = min(self._threads_due_at, time.monotonic() + QUICK)
                 for descriptor in begun.descriptors:
                     self._events.watch(descriptor, partial(self._advance, lane))
             else:
@@ -150,8 +151,8 @@ class Lanes(Part):
         else:
             self._give_thread(lane)
 
-    def hand_over(self) -> None:
-        """Gives each run a thread, so that its timeout holds while the main thread blocks."""
+    def give_threads(self) -> None:
+        """Gives each run a thread, so that its timeout holds while a query blocks the loop."""
         while self._unthreaded:
             self._unwatch(lane := next(iter(self._unthreaded)))
             self._give_thread(lane)
@@ -160,10 +161,10 @@ class Lanes(Part):
         for descriptor in self._unthreaded.pop(lane).descriptors:
             self._events.unwatch(descriptor)
         if not self._unthreaded:
-            self._hand_over_at = math.inf
+            self._threads_due_at = math.inf
 
     def on_outage(self) -> None:
-        self.hand_over()
+        self.give_threads()
 
     def _record_start(self, runnable: Runnable) -> Result | None:
         """Returns a result if it must not start."""
@@ -184,9 +185,13 @@ class Lanes(Part):
 
     def _give_thread(self, lane: str) -> None:
         invocation = self.executions[lane].invocation
-        self._threads.start(
-            lambda: self._events.post(partial(self._on_end, lane, invocation.run()))
-        )
+        post, end = self._events.post, partial(self._on_end, lane)
+        try:
+            self._threads.start(lambda: post(partial(end, invocation.run())))
+        except RuntimeError as error:  # no more threads
+            problem = str(error)
+            invocation.cancel(grace=0)
+            post(lambda: end(replace(invocation.run(), status="failed", error=problem)))
 
     def _on_end(self, lane: str, outcome: Outcome) -> None:
         execution = self.executions.pop(lane)

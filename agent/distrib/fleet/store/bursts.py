@@ -1,7 +1,7 @@
 """Saves wake-ups while a sender sends many commands in quick succession.
 
-A notice tells agents to read their inboxes, or a queue, `BURST_WINDOW` later. It covers all
-that the sender commits until then, and agents answer those commands in one batch.
+A notice tells agents to read their inboxes, or a queue, once `BURST_WINDOW` has passed. It covers
+all that the sender commits until then, and agents answer those commands in one batch.
 """
 
 import time

@@ -90,7 +90,7 @@ def refusal(folder: str, held: Mapping[Identity, str], mounts: Sequence[Mount]) 
 
 @lru_cache(maxsize=1)
 def _system_identities(mounts: object, minute: float) -> set[Identity | None]:
-    """Looking them up is a third of a small clear. They hardly change, other than by a mount."""
+    """Looking them up is slow. The cache expires each minute, and when the mounts change."""
     return set(map(identify, _SYSTEM_FOLDERS))
 
 

@@ -19,10 +19,10 @@ class Begun(Protocol):
         """Does not block."""
 
     def finish(self) -> Outcome:
-        """Like `run` of a kind that stops itself."""
+        """Blocks until the run has ended, and ends it at its timeout or when it is cancelled."""
 
 
-class Beginner(Action):
+class NonBlockingAction(Action):
     def begin(self, job: Job) -> Begun | None:
         """Starts a run without blocking. None if it cannot, and has done nothing."""
         raise NotImplementedError

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _CHUNK = 64 * 1024
 _TICK_WITHOUT_PIDFD = 0.01
 _LONGEST_POLL = 3600
-#: A run that ends within this many seconds needs no alarm to tell it of a cancel.
+#: A run that ends within this many seconds is not told of a cancel, and may need no thread.
 QUICK = 0.05
 
 

@@ -10,11 +10,11 @@ from distrib.handlers import Context, Job, Outcome, templates
 from distrib.handlers.kinds.call.pool import Pool
 from distrib.handlers.kinds.call.worker import Mode, Worker
 from distrib.handlers.kinds.run import check_program
-from distrib.handlers.runtime.begun import Beginner, Stage
+from distrib.handlers.runtime.begun import NonBlockingAction, Stage
 from distrib.handlers.runtime.process import CannotStart
 
 
-class Call(Beginner, dict=True):
+class Call(NonBlockingAction, dict=True):
     call: str
     python: Path | None = None
     fresh: bool = False

@@ -99,6 +99,8 @@ class Worker:
     def finish(self, job: Job) -> Outcome | None:
         """None if the run has not begun, and needs another worker."""
         family, pid, bell = job.family, self._child.pid, self._bell.fileno()
+        if not self._has_rung:
+            self.advance(job)  # an answer counts, however late the agent looks at it
         ended = None if self._has_rung else supervise(job, self._child, job.output, bell)
         answer = os.pread(self._answer.fileno(), 64 * 1024, 0)
         if ended:
