@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -286,3 +287,38 @@ def test_a_reply_that_is_read_late_is_no_step(cluster, server, monkeypatch):
     server.clock.shift(3)
     store.fresh_now()
     assert store.clock_stepped_at > 0
+
+
+@pytest.mark.parametrize("step", [HOUR, -HOUR])
+def test_a_late_heartbeat_does_not_undo_another_agents_shift(cluster, server, step):
+    store, held_up = cluster.fleet.store, cluster.node("held-up", instance={"ttl": 600})
+    silent = silent_node(cluster)
+    held_up.kill()
+    holder = held_up.id, store.instances.get(held_up.id).message.owner
+    look = partial(close_gap, store, heartbeat=60, ttl=600, was_running=True)
+    as_of = look()
+    server.clock.shift(step)
+    look()
+    store.instances.renew(*holder, None, 600 * 10**6, (0, 2**60), 90 * 10**6, as_of, False)
+    assert seconds_left(held_up) > 500
+    look()
+    assert 500 < seconds_left(silent) < 700 and 500 < seconds_left(held_up) < 700
+
+
+@pytest.mark.parametrize("was_running", [True, False])
+def test_a_gap_does_not_bring_back_a_node_that_has_left(cluster, server, was_running):
+    left = catch_up(cluster.node("left", instance={"ephemeral": True}))
+    silent = silent_node(cluster)
+    left.stop()
+    server.clock.shift(HOUR)
+    close_gap(cluster.fleet.store, heartbeat=60, ttl=600, was_running=was_running)
+    assert seconds_left(left) < 0 < seconds_left(silent)
+
+
+def test_a_gap_that_a_new_agents_write_waits_out_is_no_silence(cluster, server, monkeypatch):
+    silent, instances = silent_node(cluster), cluster.fleet.store.instances
+    extend = instances.extend
+    monkeypatch.setattr(instances, "extend", lambda *it: (extend(*it), server.clock.shift(400)))
+    server.clock.shift(100)
+    close_gap(cluster.fleet.store, heartbeat=10, ttl=600, was_running=False)
+    assert seconds_left(silent) > 500

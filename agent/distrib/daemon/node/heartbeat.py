@@ -64,7 +64,8 @@ class Heartbeat:
         self._flushed, self._registration, self.sent_at = 0, stored, sent_at
 
     def send(self, registration: Registration, as_of: int | None, durable: bool) -> bool:
-        """A late one is dated `as_of`. Any other fails unless the last one is recent."""
+        """It fails unless the last one is recent. To send it late, give the time at which the
+        fleet had no gap as `as_of`: it is dated then, so that it hides no later gap."""
         settings, began = self._me.settings, uptime()
         self._next_version += 1
         if renewed := self._store.instances.renew(
@@ -72,7 +73,7 @@ class Heartbeat:
             None if registration == self._registration else registration,
             micros(settings.ttl),
             versions=(self.version, self._next_version),
-            within=None if as_of else micros(GAP * settings.heartbeat),
+            within=micros(GAP * settings.heartbeat),
             as_of=as_of,
             durable=durable,
         ):

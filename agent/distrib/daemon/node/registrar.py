@@ -55,7 +55,11 @@ class Registrar:
 
     def renew(self, departure: Departure | None = None) -> bool:
         """For an agent that is stopping, and so does not join again if this fails."""
-        return self._send(None, departure) or self._send(self._close_gap(), departure)
+        return self._send(None, departure) or self._send_late(departure)
+
+    def _send_late(self, departure: Departure | None = None) -> bool:
+        """Twice, since it fails if another agent closes a gap just before it."""
+        return any(self._send(self._close_gap(), departure) for _ in range(2))
 
     def _close_gap(self) -> int:
         """Called right before a join or a late heartbeat, since that write would hide a gap."""
@@ -77,7 +81,7 @@ class Registrar:
         self._was_cut_off = False
         if self.has_registered:
             is_intact = found and not found.lapsed and not self._join
-            if may_renew and is_intact and self._send(self._close_gap()):
+            if may_renew and is_intact and self._send_late():
                 return None
             self._yield_id(found)
         elif self._resume(found):
@@ -130,7 +134,7 @@ class Registrar:
                 self._journal.note_applied(handler, attempted, succeeded)
         # Otherwise the journal may be a copy, taken from an agent that has run commands since.
         is_current = state.stopped or state.boot == self._boot
-        # Another agent may have put off its expiry, at a time when it was no longer a target.
+        # A new agent may have put off the expiry, which does not make the absence any shorter.
         has_lapsed = found.lapsed or self._store.now() > found.message.touched_at + ttl
         if self._join or has_lapsed or found.message.owner != state.incarnation or not is_current:
             return False

@@ -20,28 +20,28 @@ _TRIES = 10
 
 
 def close_gap(store: FleetStore, heartbeat: float, ttl: float, was_running: bool) -> int:
-    """Returns the time of its look. A heartbeat with a later date could hide another gap.
+    """Gives all nodes the time of a gap, if there is one, and returns when it last found none.
 
     An agent that has only just started cannot tell an outage from a fleet that was dead. So it
-    puts off the others' expiry, by up to `ttl` from now, and leaves them looking silent.
+    only puts off the others' expiry, to at most `ttl` from now, and leaves them looking silent.
+    Several that start at once may each do so.
     """
-    # The shift fails if the lease has changed. That may be its holder's renewal, so look again.
+    within, extended_at = micros(GAP * heartbeat), 0
+    # It looks again after each write, which may have failed, or have waited out another gap.
     for _ in range(_TRIES):
-        # Read first, and changed by the shift, so that only one agent closes a gap.
+        # Read first, and changed by the shift, so that only one agent shifts.
         lease = store.leases.get(HOUSEKEEPING)
         heard, now = store.instances.last_heard(), store.now()
-        gap, within = now - heard, micros(GAP * heartbeat)
+        gap = now - max(heard, min(extended_at, now))
         if not (lease and heard) or abs(gap) <= within:
             break
         # Some of it counts, or no node would ever be late beside an agent that is always slow.
         shift = gap - micros(heartbeat / 2)
         if gap > 0 and not was_running:
             store.instances.extend(heard, shift, now + micros(ttl))
-            break
-        # A lease that seems to have run out needs no help: after a gap, workers wait before they
-        # take one over.
-        if store.instances.shift(lease, shift, within, leases_too=gap < 0):
-            break
+            extended_at = now
+        else:
+            store.instances.shift(lease, shift, within)
     return now
 
 

@@ -17,12 +17,13 @@ from distrib.fleet.model.instances import (
 )
 from distrib.fleet.store import topics
 from distrib.fleet.store.section import Section, decode
-from distrib.registry.messages.keys import LAST_TIME
 from distrib.registry.sql.claims import Fence
-from distrib.registry.sql.store import SMALL_BYTES, SqlStore
+from distrib.registry.sql.store import SMALL_BYTES, Shift, SqlStore
 from distrib.registry.store import Draft, Message
 
 _WORKERS_PAGE = 32
+#: A node that has left gets no more time. It may have ceased to be a target, and must then rejoin.
+_HAS_LEFT = b'"left":true'
 
 
 def fence(instance: str, incarnation: str) -> Fence:
@@ -130,7 +131,7 @@ class InstanceStore(Section):
         changed: Registration | None,
         ttl: int,
         versions: tuple[int, int],
-        within: int | None,
+        within: int,
         as_of: int | None,
         durable: bool,
     ) -> bool:
@@ -140,7 +141,7 @@ class InstanceStore(Section):
             ttl,
             msgspec.json.encode(changed) if changed else None,
             versions=versions,
-            within=within or LAST_TIME,
+            within=within,
             as_of=as_of,
             durable=durable,
         )
@@ -151,12 +152,20 @@ class InstanceStore(Section):
 
     def extend(self, since: int, shift: int, until: int) -> None:
         """Those that expire after `since` do so `shift` later, but not later than `until`."""
-        self._sql.extend_lifetimes(topics.INSTANCES, since, shift, until)
+        self._sql.extend_lifetimes(topics.INSTANCES, since, shift, until, _HAS_LEFT)
 
-    def shift(self, lease: Message, shift: int, within: int, leases_too: bool) -> bool:
+    def shift(self, lease: Message, shift: int, within: int) -> bool:
         """Moves the times of those with no heartbeat `within` of now, if `lease` is unchanged."""
-        leases = [topics.QUEUES, topics.LEASES] if leases_too else []
-        return self._sql.shift_times(lease, shift, within, topics.INSTANCES, leases)
+        # A lease that seems to have run out needs no help: after a gap, workers wait before they
+        # take one over.
+        leases, since = list[str](), 0
+        if shift < 0:
+            leases, now = [topics.QUEUES, topics.LEASES], self._sql.now()
+            # If a node is current, the step has been made up for. Only late writes are still ahead.
+            recent = self._sql.scan_touched(topics.INSTANCES, now - within)
+            since = now if any(it.touched_at <= now + within for it in recent) else 0
+        move = Shift(shift, since, within, _HAS_LEFT)
+        return self._sql.shift_times(lease, move, topics.INSTANCES, leases)
 
     def remove(self, instances: Iterable[Instance]) -> int:
         """Only those that are still as they were read."""

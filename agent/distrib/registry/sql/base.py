@@ -83,7 +83,8 @@ class BaseSqlStore(Store):
         return self._set_clock(int(reply.rows[0][0]), reply.asked_at)
 
     def _set_clock(self, told: int, asked_at: int) -> int:
-        """A reply that was long under way must not pass for a step, so that time is allowed for."""
+        """By now the clock is ahead of `told` by up to the query's round trip. Only a difference
+        beyond that is a step, or each slow reply would pass for one."""
         at, now = time.monotonic_ns() // 1000, told
         if last := self._clock:
             assumed = last[0] + at - last[1]

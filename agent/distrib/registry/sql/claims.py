@@ -74,7 +74,8 @@ class ClaimingStore(BaseSqlStore):
             "new_version": message.version,
             "new_attempts": message.attempts,
             "new_ready_at": message.ready_at,
-            # The clock may have been set back since it was last read. That must prolong nothing.
+            # The server caps the time for which it is hidden, in case its clock has been set back
+            # since we read it. The slack leaves `ready_at` exact otherwise.
             "longest": min(max(message.ready_at - self.assumed_now(), 0), LAST_TIME) + CLOCK_STEP,
             "deadline": deadline,
         }

@@ -29,6 +29,16 @@ class Waiting(NamedTuple):
     since: int
 
 
+class Shift(NamedTuple):
+    """For the messages that were last touched after `since`, and not `within` this time of now."""
+
+    shift: int
+    since: int
+    within: int
+    #: A shift forward leaves alone the lifetimes of messages whose bodies contain this.
+    part: bytes
+
+
 def checksum_term(version: int | None, kill: bool) -> int:
     return ((version or 0) & CHECKSUM_MASK) + kill + 1
 
@@ -241,12 +251,12 @@ class SqlStore(ClaimingStore):
 
         Fails unless its version is between `versions` and it was last touched `within` this time
         of now. Also fails just before expiry, as a reader may see it expired before this commits.
-        It is dated `as_of`, or else now.
+        With `as_of`, that time takes the place of now, and the last touch may be of any age.
         """
         topic, key, owner = fence
         params: Params = {"in_topic": topic, "at_key": key, "holder": owner, "margin": ttl // 10}
         params |= {"least_version": versions[0], "new_version": versions[1], "within": within}
-        params |= {"ttl": ttl, "new_body": body, "as_of": as_of}
+        params |= {"ttl": ttl, "new_body": body, "as_of": as_of, "before": as_of or within}
         return bool(self._one("touch", durable=durable, **params).changed)
 
     def zero_versions(self, topic: str) -> None:
@@ -260,12 +270,11 @@ class SqlStore(ClaimingStore):
         return int(touched or 0)
 
     def shift_times(
-        self, seen: Message, shift: int, within: int, lifetimes: str, leases: Sequence[str]
+        self, seen: Message, shift: Shift, lifetimes: str, leases: Sequence[str]
     ) -> bool:
-        """After a step of the clock, add `shift` to the times in the topic `lifetimes` and to the
-        leases below the topics `leases`. Skips messages touched `within` this time of now, and
-        returns False with nothing done if `seen` has changed."""
-        params: Params = {"in_register": self.name, "shift": shift, "within": within}
+        """Shifts the times in the topic `lifetimes`, and the leases below the topics `leases`.
+        Returns False with nothing done if `seen` has changed."""
+        params: Params = {"in_register": self.name, **shift._asdict()}
 
         def transaction(link: Link) -> bool:
             steps = [Step(link.statement("shift_lifetimes"), params | {"in_topic": lifetimes})]
@@ -277,9 +286,13 @@ class SqlStore(ClaimingStore):
 
         return self.database.use(transaction)
 
-    def extend_lifetimes(self, topic: str, since: int, shift: int, until: int) -> None:
-        """Messages that expire after `since` do so `shift` later, but not later than `until`."""
-        self._one("extend_lifetimes", in_topic=topic, since=since, shift=shift, until=until)
+    def extend_lifetimes(
+        self, topic: str, since: int, shift: int, until: int, spare: bytes
+    ) -> None:
+        """Messages that expire after `since` do so `shift` later, but not later than `until`.
+        Those whose bodies contain `spare` are left alone."""
+        params: Params = {"since": since, "shift": shift, "until": until, "part": spare}
+        self._one("extend_lifetimes", durable=True, in_topic=topic, **params)
 
 
 def _lists(column: str, values: Sequence[str]) -> list[Params]:

@@ -233,18 +233,15 @@ def remove_topic(db: Flavour) -> sa.Delete:
     return sa.delete(messages).where(_IN_TOPIC)
 
 
-def _touched_within(db: Flavour) -> Condition:
-    return _row.touched_at.between(db.now - _number("within"), db.now + _number("within"))
-
-
 def touch(db: Flavour) -> sa.Update:
     alive = _row.expires_at > db.now + _number("margin")
     # The upper bound stops a write from an abandoned connection from undoing a later one.
     in_sequence = _row.version.between(_number("least_version"), _number("new_version"))
     dated = sa.func.coalesce(_number("as_of"), db.now)
+    is_recent = _row.touched_at.between(dated - _number("before"), dated + _number("within"))
     return (
         sa.update(messages)
-        .where(_AT_KEY, _row.owner == _text("holder"), alive, in_sequence, _touched_within(db))
+        .where(_AT_KEY, _row.owner == _text("holder"), alive, in_sequence, is_recent)
         .values(
             version=_number("new_version"),
             touched_at=dated,
@@ -268,21 +265,31 @@ def last_touched(db: Flavour) -> sa.Select[Any, int]:
     return newest.where(_IN_TOPIC, _row.key > _text("after"), _is_time(_row.touched_at))
 
 
+def _is_to_shift(db: Flavour) -> Condition:
+    is_current = _row.touched_at.between(db.now - _number("within"), db.now + _number("within"))
+    return ~is_current & (_row.touched_at > _number("since"))
+
+
+def _is_not_spared(db: Flavour) -> Condition:
+    return (_number("shift") < sa.literal_column("0")) | ~_contains(db, _row.body)
+
+
 def shift_lifetimes(db: Flavour) -> sa.Update:
     times = _row.touched_at, _row.expires_at
     return (
         sa.update(messages)
-        .where(_IN_TOPIC, ~_touched_within(db), *map(_is_time, times))
+        .where(_IN_TOPIC, _is_to_shift(db), _is_not_spared(db), *map(_is_time, times))
         .values({column: column + _number("shift") for column in times})
     )
 
 
 def shift_leases(db: Flavour) -> sa.Update:
-    # A task that was set aside has no attempt yet. If a delayed one comes early, it is put back.
+    # A task that was set aside has no attempt, but was written shortly before the step back.
+    # So may a delayed one have been: it then comes early, and its worker puts it back.
     may_be_hidden = (_row.attempts > sa.literal_column("0")) | (_row.touched_at > db.now)
     return (
         sa.update(messages)
-        .where(_IN_TOPICS, may_be_hidden, ~_touched_within(db), _is_time(_row.ready_at))
+        .where(_IN_TOPICS, may_be_hidden, _is_to_shift(db), _is_time(_row.ready_at))
         .values(ready_at=_row.ready_at + _number("shift"))
     )
 
@@ -290,7 +297,7 @@ def shift_leases(db: Flavour) -> sa.Update:
 def extend_lifetimes(db: Flavour) -> sa.Update:
     ending = _row.expires_at.between(_number("since"), _number("until"))
     later = _least(db, _row.expires_at + _number("shift"), _number("until"))
-    return sa.update(messages).where(_IN_TOPIC, ending).values(expires_at=later)
+    return sa.update(messages).where(_IN_TOPIC, ending, _is_not_spared(db)).values(expires_at=later)
 
 
 def _least(db: Flavour, *numbers: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
