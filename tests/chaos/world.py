@@ -56,7 +56,9 @@ class World(ExitStack):
         self.timeline = Timeline(size.heartbeat, size.ttl)
 
     def build(self):
-        servers = {name: kind() for name, kind in VARIANTS[self._variant].items()}
+        # The application's workers must not use up the connections, also when nodes have joined.
+        settings = {"database": {"max_connections": 100 + 8 * self.size.agents}, "broker": {}}
+        servers = {name: kind(**settings[name]) for name, kind in VARIANTS[self._variant].items()}
         server, self.broker = servers.get("database"), servers.get("broker")
         self.database = ServedDatabase(server) if server else FileDatabase(self.folder)
         for it in servers.values():
