@@ -17,7 +17,7 @@ from support.faults import answer
 from support.nodes import DEPLOY, catch_up, deploy, states, succeed, wait_for_state
 from support.servers import Postgres
 from support.waiting import wait_for
-from support.workers import let_pass, outcome, submit, worker
+from support.workers import let_pass, outcome, result, submit, worker
 
 HOUR = 3600
 
@@ -193,6 +193,19 @@ def test_a_step_back_hides_no_task_that_was_set_aside(cluster, server, repeatabl
     server.clock.shift(-HOUR)
     heir = worker(cluster, job=appends(repeatable=repeatable))
     assert outcome(task) == (heir.id, "ok")
+
+
+def test_a_step_back_starts_no_delayed_task_early(cluster, server):
+    store, node = cluster.fleet.store, worker(cluster, job=appends())
+    wait_for(lambda: store.leases.get("housekeeping"))
+    node.stop()
+    delayed = submit(cluster, delay=1)
+    server.clock.shift(-HOUR)
+    close_gap(store, heartbeat=0.5, ttl=600, was_running=True)
+    wait_for(lambda: store.messages.ready_tasks("jobs", "", 1))
+    node.start()
+    wait_for(lambda: not store.messages.ready_tasks("jobs", "", 1))
+    assert (node.lines(), result(delayed).error) == ([], "waits for its delay to end")
 
 
 def test_a_lease_keeps_its_length_if_its_holder_has_not_seen_a_step_back(cluster, server):
