@@ -92,6 +92,8 @@ class Database:
                 link = self._idle.pop()
             except IndexError:  # another thread took the last one
                 break
+            if link.closed:  # by its listener, and so not lost
+                continue
             if link.is_usable():
                 return link
             link.close()
