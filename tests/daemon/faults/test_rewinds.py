@@ -1,9 +1,11 @@
 """The register goes back in time: a failover to a lagging copy, or a restored file."""
 
+import signal
 import sqlite3
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from distrib.registry.store import Draft
 from support.cluster import Cluster, appends, gated
@@ -88,6 +90,28 @@ def test_every_node_clears_and_no_task_runs_twice(cluster, copy):
     assert sum(len(it.lines("gate")) for it in workers) == 1
     assert catch_up(late.start()).cached() == []
     assert {it.id for it in cluster.fleet.nodes()} == {"a", "b", "late"}
+
+
+@pytest.mark.parametrize("copy", ["postgresql"], indirect=True)
+def test_a_worker_that_starts_right_after_a_rewind_runs_no_task_again(cluster, copy):
+    first = worker(cluster, "first", job=JOB, instance={"queues": []})
+    tasks = [submit(cluster, args={"n": n}) for n in range(5)]
+    first.configure(instance={"queues": ["jobs"]})
+    first.stop()
+    # In the copy it is a live worker that has taken nothing yet.
+    found = (instances := cluster.fleet.store.instances).get("first")
+    serving = replace(found.registration, queues=["jobs"], stopped=False)
+    instances.register("first", found.message.owner, serving, 600 * 10**6)
+    copy.take()
+    first.start()
+    before = [outcome(task) for task in tasks]
+    first.signal(signal.SIGSTOP)
+    copy.restore()
+    new = worker(cluster, "new", job=JOB, other=appends(), instance={"heartbeat": 60})
+    succeed(cluster.fleet.broadcast("other", to="new"))  # it has had its turns
+    first.signal(signal.SIGCONT)
+    assert [outcome(task) for task in tasks] == before
+    assert new.lines() == ["ran"]
 
 
 def test_a_command_that_was_not_started_does_not_run_after_a_rewind(cluster, copy):

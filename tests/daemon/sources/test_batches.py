@@ -61,7 +61,9 @@ def test_a_slow_task_does_not_hold_the_rest_of_its_batch(cluster, repeatable):
     wait_for(lambda: first.lines() == ["slow"])
     assert all(it.ready_at for it in rows(cluster))  # it has set them aside
 
-    second = start(cluster, "second", repeatable, instance={"heartbeat": 60})
+    second = start(cluster, "second", repeatable, instance={"heartbeat": 60, "queues": []})
+    second.configure(instance={"queues": ["jobs"]})  # a new worker would wait for a heartbeat
+    reload(second)
 
     assert {outcome(it) for it in others} == {("second", "ok")}
     first.open_gate()

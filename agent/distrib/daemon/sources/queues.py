@@ -38,7 +38,7 @@ class QueueSource(Source):
         #: The versions of the messages whose claim has failed since the last heartbeat.
         self._refused: set[int | None] = set()
         self._lost_a_race = self._reread_due = self._was_away = self._was_rewound = False
-        self._recall_due = True
+        self._recall_due = self._is_new = True
         self._turns = 0
         self._take_at = self._resting_until = self._burst_ends = 0.0
         self._distrust_leases_until = time.monotonic() + self._me.lease
@@ -97,9 +97,11 @@ class QueueSource(Source):
         if self._was_rewound:
             # Tasks that have run may be back in their queues until their workers answer again.
             self._rest(self._me.lease)
+        # The register may be an older copy now, and only another worker may be able to tell.
+        others_are_back = GAP * self._me.settings.heartbeat
+        if self._was_away or (self._is_new and self._finds_shared_backlog()):
+            self._rest(others_are_back)
         if self._was_away:
-            # The register may be an older copy now, and only another worker may be able to tell.
-            self._rest(others_are_back := GAP * self._me.settings.heartbeat)
             self._distrust_leases_until = time.monotonic() + others_are_back + self._me.lease
         # Finished tasks are settled in this turn. They need a claim only if a failover has lost it.
         held = [it.delivery for it in self._held.values()]
@@ -108,9 +110,18 @@ class QueueSource(Source):
             self._renew(delivery)
         if self._recall_due:
             self._recall()
-        self._was_away = self._was_rewound = self._recall_due = False
+        self._was_away = self._was_rewound = self._recall_due = self._is_new = False
         self._refused.clear()
         self.on_register_poll()
+
+    def _finds_shared_backlog(self) -> bool:
+        """Whether tasks wait that another worker may have run just before a failover."""
+        return any(
+            not (it.id == self._me.id or it.lapsed or it.registration.stopped or it.state == "left")
+            for queue in self._me.settings.queues
+            if self._store.messages.ready_tasks(queue, "", 1)
+            for it in self._store.instances.workers(queue).values()
+        )
 
     def _rest(self, seconds: float) -> None:
         self._resting_until = max(self._resting_until, time.monotonic() + seconds)
