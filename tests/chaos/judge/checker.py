@@ -84,7 +84,9 @@ def check(evidence):
             for it in of_command
         ]
     for node, text in evidence.runs.items():
-        found += _check_lanes(node, text, evidence.commands)
+        for it in _check_lanes(node, text, evidence.commands):
+            command = evidence.commands[it.token]
+            found.append(it._replace(excuse=excuse(it, command, runs.starts[it.token], timeline)))
     for node, pages in evidence.caches.items():
         # A sender that is killed may have cached a page and never asked for its clearing.
         stale = [page for page in pages if page in evidence.pages or page.startswith("part-")]

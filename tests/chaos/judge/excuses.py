@@ -27,6 +27,9 @@ def excuse(violation, command, starts, timeline):
         by_others = command.name in TASKS or all(node in it["by_others"] for it in command.told)
         if detail in _CORRECTED and by_others:
             return "result restored later"
+    is_unjournaled = timeline.had_a_full_disk(node, command) and timeline.failovers_during(command)
+    if rule == "out of order" and is_unjournaled:
+        return "result not in the journal"
     if detail == "no target" and timeline.is_unknown_to_a_copy(node, command.asked, command.stored):
         return "node joined after the copy"
     if rule == "status changed" and detail.startswith("expired"):
