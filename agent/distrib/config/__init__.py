@@ -20,6 +20,8 @@ from distrib.errors import ConfigError, UsageError
 LOCAL_FILE = Path("distrib.toml")
 SYSTEM_FILE = Path("/etc/distrib/distrib.toml")
 TOML_VARIABLE = "DISTRIB_CONFIG_TOML"
+#: The variables that override a config file.
+OVERRIDES = "DISTRIB_URL", "DISTRIB_INSTANCE", TOML_VARIABLE
 
 #: The URL is not quoted: in a malformed URL any part may be the password.
 MALFORMED_URL = "the URL is malformed: it should read SCHEME://USER:PASSWORD@HOST:PORT/DB"

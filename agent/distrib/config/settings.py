@@ -240,7 +240,7 @@ class Table:
         if kind == Key:
             if not (isinstance(value, str) and value.strip()):
                 raise UsageError("must be a key's line or its file's path, in quotes and not empty")
-            is_text = isinstance(value, str) and re.match(r"\s*distrib-\w+-key\s", value)
+            is_text = re.match(r"\s*distrib-\w+-key\s", value)
             return KeyText(value) if is_text else self._scalar(value, Path)
         if kind == bool | Path:
             return value if isinstance(value, bool) else self._scalar(value, Path)

@@ -101,9 +101,8 @@ class BoundAction:
 
     def begin(self, outer: Job) -> Begun | None:
         """Never raises. If it returns a run, `finish` takes the place of `run`."""
-        if (
-            isinstance(self.action, NonBlockingAction) and not outer.scope
-        ):  # a purge may have to skip it
+        # A purge goes through `run`, which may have to skip the action.
+        if isinstance(self.action, NonBlockingAction) and not outer.scope:
             with suppress(Exception):  # `run` meets it again, and reports it
                 return self.action.begin(replace(outer, context=self._within(outer.context)))
         return None

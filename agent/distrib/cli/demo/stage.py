@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from distrib.config import TOML_VARIABLE, Config
+from distrib.config import OVERRIDES, Config
 from distrib.daemon.node.readiness import wait_until_ready
 
 
@@ -72,13 +72,7 @@ class Stage:
 def perform(play: Callable[[Stage], None]) -> int:
     """Returns the exit code."""
     # The demo must never reach the user's real fleet, nor pass for a systemd service.
-    for name in (
-        "DISTRIB_URL",
-        "DISTRIB_INSTANCE",
-        TOML_VARIABLE,
-        "NOTIFY_SOCKET",
-        "CREDENTIALS_DIRECTORY",
-    ):
+    for name in (*OVERRIDES, "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY"):
         os.environ.pop(name, None)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))

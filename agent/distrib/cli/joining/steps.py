@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from distrib.cli.joining.rights import POLKIT_RULE, derive_files
-from distrib.config import SYSTEM_FILE, TOML_VARIABLE, Config, bare_url
+from distrib.config import OVERRIDES, SYSTEM_FILE, Config, bare_url
 from distrib.config.settings import KeyText, read_text
 from distrib.daemon.node.config import NodeConfig
 from distrib.doctor.findings import Finding
@@ -41,7 +41,7 @@ def configure(asked: Joining) -> list[Path]:
     """Returns the files that it has changed. If it raises, it has changed none."""
     if os.geteuid() != 0:
         raise UsageError("only root can set the service up: use sudo")
-    for name in "DISTRIB_URL", "DISTRIB_INSTANCE", TOML_VARIABLE:  # the service will not have them
+    for name in OVERRIDES:  # the service will not have them
         os.environ.pop(name, None)
     os.umask(0o022)
     with ExitStack() as undo:

@@ -8,11 +8,11 @@ from distrib.daemon.node.journal import Journal
 from distrib.daemon.pipeline.delivery import Answered, Delivery, Discard, Runnable, Verdict
 from distrib.errors import UsageError
 from distrib.fleet.model.commands import Command
+from distrib.fleet.model.results import EXPIRED
 from distrib.fleet.model.scopes import EVERYTHING, checked
 from distrib.fleet.store import FleetStore
 
 _CRASHED = "the agent stopped while it ran, so its outcome is unknown"
-EXPIRED = "it expired before the node started it"
 
 
 class Admission:

@@ -17,11 +17,10 @@ from msgspec.structs import replace
 from distrib.daemon.loop.events import EventQueue
 from distrib.daemon.loop.part import Part
 from distrib.daemon.node.journal import Journal, JournalEntry
-from distrib.daemon.pipeline.admission import EXPIRED
 from distrib.daemon.pipeline.delivery import Answered, Delivery, Runnable
 from distrib.daemon.pipeline.threads import Threads
 from distrib.fleet.model.instances import moment
-from distrib.fleet.model.results import Result
+from distrib.fleet.model.results import EXPIRED, Result
 from distrib.fleet.model.scopes import merge
 from distrib.fleet.store import FleetStore
 from distrib.handlers import Invocation, Outcome

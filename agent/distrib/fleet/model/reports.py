@@ -10,7 +10,7 @@ from msgspec import Struct
 from distrib.fleet.model.instances import Instance, moment, served_queues
 from distrib.fleet.model.plans import Progress
 from distrib.fleet.model.records import Record
-from distrib.fleet.model.results import Result
+from distrib.fleet.model.results import EXPIRED, Result
 from distrib.registry.store import Message
 
 
@@ -196,7 +196,7 @@ def result_of(target: str, facts: Facts) -> Result:
     elif message.owner:
         result.status, result.started = "running", moment(message.touched_at)
     elif facts.now >= facts.record.command.expires and not message.attempts:
-        result.status, result.error = "expired", "it expired before the node started it"
+        result.status, result.error = "expired", EXPIRED
     elif facts.now < facts.record.command.not_before:
         result.error = "waits for its delay to end"
     elif facts.ahead.get(target):

@@ -10,6 +10,7 @@ from distrib.fleet.model.instances import State
 
 FORMAT = 1
 PENDING = ("queued", "running")
+EXPIRED = "it expired before the node started it"
 
 Status = Literal[
     "queued",

@@ -14,7 +14,7 @@ from distrib.fleet.model.commands import Command, read_command
 from distrib.fleet.model.plans import Pace, Plan
 from distrib.fleet.model.records import Record
 from distrib.fleet.model.requests import Request, Retry
-from distrib.fleet.model.results import Result
+from distrib.fleet.model.results import EXPIRED, Result
 from distrib.fleet.model.signing import TrustedKeys
 from distrib.fleet.store import FleetStore
 from distrib.fleet.watch.broadcast import Broadcast
@@ -48,7 +48,7 @@ def plan_retry(
         _check_not_superseded(store, command, {it.command.id for it in chain}, targets)
     for record in chain:  # it has expired by the clock alone, which may be set back
         if store.now() >= record.command.expires:
-            store.messages.withdraw(record, "expired", "it expired before the node started it")
+            store.messages.withdraw(record, "expired", EXPIRED)
     has_succeeded = any(it.status == "ok" for it in results.values())
     root = command.retry_of or command.id
     request = Request(
@@ -99,13 +99,13 @@ def _authentic(
         )
     if envelope.signature is None and not command.args:
         return command, False
-    if envelope.signature is not None and not keys().fingerprints:
-        raise UsageError(f"{command.id} is signed: set security.signing_key. Nothing was sent")
     if envelope.signature is None:
         problem = "its record holds no signature"
-    elif envelope.key not in keys().fingerprints:
+    elif not (trusted := keys()).fingerprints:
+        raise UsageError(f"{command.id} is signed: set security.signing_key. Nothing was sent")
+    elif envelope.key not in trusted.fingerprints:
         problem = f"its key {envelope.key!s:.16} is not this sender's, nor in security.trusted_keys"
-    elif keys().refusal(bytes(envelope.command), envelope.key, envelope.signature):
+    elif trusted.refusal(bytes(envelope.command), envelope.key, envelope.signature):
         problem = "its record does not match its signature"
     else:
         return command, True

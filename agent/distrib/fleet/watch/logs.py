@@ -39,16 +39,13 @@ class Line(NamedTuple):
 
 
 def results_of(report: Report, node: str | None) -> list[Result]:
-    if node and node not in report.results and not report.queue:
-        hint = did_you_mean(node, report.results)
-        raise NotFoundError(f"{node!r:.130} is no target of {report.id}{hint}")
-    if (
-        node
-        and node not in report.results
-        and not any(it.pending for it in report.results.values())
-    ):
-        workers = ", ".join(report.results)
-        raise NotFoundError(f"the task {report.id} was answered by {workers}, not {node!r:.130}")
+    if node and node not in report.results:
+        if not report.queue:
+            hint = did_you_mean(node, report.results)
+            raise NotFoundError(f"{node!r:.130} is no target of {report.id}{hint}")
+        if not any(it.pending for it in report.results.values()):
+            names = ", ".join(report.results)
+            raise NotFoundError(f"the task {report.id} was answered by {names}, not {node!r:.130}")
     return [it for it in report.results.values() if node in (None, it.instance)]
 
 
