@@ -84,7 +84,9 @@ def answer(store, broadcast, names):
 def fill_history(store, record, results):
     """Copies of a broadcast to the whole fleet, all answered."""
     for _ in range(results // len(record.targets)):
-        copy = replace(record, command=replace(record.command, id=make_key(store.now())))
+        copy = replace(
+            record, command=replace(record.command, id=make_key(store.clock_name, store.now()))
+        )
         put(store, [record_draft(copy)])
         store_results(store, copy.command, copy.targets)
 

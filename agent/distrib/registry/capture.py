@@ -102,8 +102,9 @@ class _Writer:
         for failures in count():
             try:
                 # The same keys for each try, in case one that seemed to fail was stored.
-                now = self._register.store.now()
-                named = named or {make_key(now): entry for entry in batch}
+                store = self._register.store
+                now = store.now()
+                named = named or {make_key(store.clock_name, now): entry for entry in batch}
                 self._register.send(self._topic, named, ttl=self._ttl)
             except UsageError:  # it will never fit this store
                 if len(batch) > 1:

@@ -82,7 +82,7 @@ class Register:
     ) -> list[str]:
         """A list is several messages and a mapping is named ones. Returns their keys."""
         topics = [full_topic(topic, self.current_topic) if topic else self.current_topic]
-        drafts = make_drafts(topics, message, self.store.now(), delay, ttl, kill)
+        drafts = make_drafts(self.store, topics, message, self.store.now(), delay, ttl, kill)
         if drafts:
             self.store.put(drafts)
         if ttl:

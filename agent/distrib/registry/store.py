@@ -65,6 +65,8 @@ class Listener(Protocol):
 class Store(ABC):
     """One register."""
 
+    #: Equal for stores that share a clock. Empty for this machine's.
+    clock_name = ""
     _unpruned = 0
     _prune_at = 0.0
 

@@ -131,6 +131,12 @@ def test_order_survives_a_step_that_only_another_sender_has_seen(cluster, server
     assert cluster.fleet.broadcast("ping").id > ahead
 
 
+def test_a_clock_that_is_ahead_dates_nothing_in_another_database(cluster, server, sqlite_cluster):
+    server.clock.shift(30)
+    ahead = cluster.fleet.submit("job", queue="jobs")
+    assert sqlite_cluster.fleet.submit("job", queue="jobs").id < ahead.id
+
+
 def test_a_retained_command_after_a_step_back_is_the_newer_one(sqlite_cluster, tmp_path):
     cluster, clock = sqlite_cluster, WallClock(tmp_path / "clock").shift(HOUR)
     ahead = cluster.cli("broadcast", "deploy", "version=v1", "--retain", env=clock.env)

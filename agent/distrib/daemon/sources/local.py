@@ -70,7 +70,8 @@ class LocalSource(Part):
         me, now, bound = self.me, self.store.now(), handler.bind(args)
         keep_until = now + micros(me.config.retention)
         # No agent admits this kind from an inbox, so after a crash it is answered as interrupted.
-        command = Command(self.store.name, make_key(now), "local", handler.name, now, keep_until)
+        command_id = make_key(self.store.clock_name, now)
+        command = Command(self.store.name, command_id, "local", handler.name, now, keep_until)
         command.sender, command.keep_until = sender, keep_until
         command.args, command.retain = args, bool(retained_due)
         command.scope = None if scope.is_everything else scope

@@ -24,8 +24,8 @@ class SendTimes:
         checked, checked_local = self._checked
         elapsed = local - checked_local
         if is_task and elapsed < _TRUSTED and abs((now - checked) / 1e6 - elapsed) < _DRIFT:
-            return next_moment(now)
+            return next_moment(self._store.clock_name, now)
         newest = self._store.broadcasts.last_sent_since(now)
         if newest < now:
             self._checked = now, local
-        return next_moment(max(now, newest + 1))
+        return next_moment(self._store.clock_name, max(now, newest + 1))

@@ -24,7 +24,8 @@ CATALOG_RENEWAL = DAY
 class AuditStore(Section):
     def note(self, command: Command, verb: Verb, by: str, retry: str | None = None) -> None:
         now = self._sql.now()
-        key, body = f"{command.id}/{make_key(now)}", msgspec.json.encode(Act(verb, by, now, retry))
+        key = f"{command.id}/{make_key(self._sql.clock_name, now)}"
+        body = msgspec.json.encode(Act(verb, by, now, retry))
         self._sql.put([Draft([topics.ACTS], key, body, expires_at=command.keep_until)], Wake(()))
 
     def acts(self, command_id: str) -> list[Act]:

@@ -96,7 +96,9 @@ class LedgerStore(Section):
             marks = (
                 Draft([topics.LOST], it, b"null", expires_at=now + micros(2 * DAY)) for it in keys
             )
-            alert = self._alert_draft(make_key(now), Alert(lost=sorted(keys.values())))
+            alert = self._alert_draft(
+                make_key(self._sql.clock_name, now), Alert(lost=sorted(keys.values()))
+            )
             self._sql.put_new([*marks, alert])
 
     def _alert_draft(self, key: str, alert: Alert) -> Draft:

@@ -114,7 +114,7 @@ class Exchanges:
         topics = self.route(exchange, routing_key, headers)
         now = store.now()
         shared = [topic for topic in topics if not topic.startswith(PRIVATE)]
-        drafts = make_drafts(shared, [message], now, delay, ttl)
+        drafts = make_drafts(store, shared, [message], now, delay, ttl)
         if private := [topic for topic in topics if topic.startswith(PRIVATE)]:
             # Expire within a day: if the queue's consumer dies, nobody else removes it.
             first = drafts[0]
@@ -192,9 +192,10 @@ class Exchanges:
             after, size = page[-1].key, _PAGE
 
     def _put(self, topic: str, key: str, body: Any, ttl: DurationLike | None = None) -> None:
-        self._store.put(make_drafts([topic], {key: body}, self._store.now(), ttl=ttl))
+        store = self._store
+        store.put(make_drafts(store, [topic], {key: body}, store.now(), ttl=ttl))
         if ttl:
-            self._store.tidy(1)
+            store.tidy(1)
 
 
 def _check_key(key: str) -> None:

@@ -77,7 +77,7 @@ class PrivateQueue(Register, AbstractContextManager["PrivateQueue"]):
 
     def _put(self, topic: str, key: str, body: Any) -> None:
         now = self.store.now()
-        self.store.put(make_drafts([topic], {key: body}, now, ttl=self._lease))
+        self.store.put(make_drafts(self.store, [topic], {key: body}, now, ttl=self._lease))
         self._leased[topic, key] = body, now + micros(self._lease)
 
     def _keep(self) -> None:

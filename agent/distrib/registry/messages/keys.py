@@ -9,20 +9,21 @@ _PAIRS = [first + second for first in _DIGITS for second in _DIGITS]
 #: In the year 2540. Keys have room for twice as much.
 LAST_TIME = 2**54
 _lock = fork_safe_lock()
-_latest = 0
+#: By the name of a clock, the last moment that was handed out.
+_latest: dict[str, int] = {}
 
 
-def make_key(now: int) -> str:
-    """11 base-32 digits of time, then 7 random ones."""
-    return key_at(next_moment(now))
+def make_key(clock: str, now: int) -> str:
+    """11 base-32 digits of time, then 7 random ones. `clock` is a store's `clock_name`."""
+    return key_at(next_moment(clock, now))
 
 
-def next_moment(now: int) -> int:
-    """`now`, or a little later, so that the values strictly increase within a process."""
-    global _latest
+def next_moment(clock: str, now: int) -> int:
+    """`now`, or a little later, so that one clock's values strictly increase within a process."""
     with _lock:
-        # If `now` is over a minute behind, it comes from another register's clock: start again.
-        _latest = moment = _latest + 1 if 0 <= _latest - now < 60_000_000 else now
+        latest = _latest.get(clock, 0)
+        # After a step back of over a minute, start again: the keys must not stay that far ahead.
+        _latest[clock] = moment = latest + 1 if 0 <= latest - now < 60_000_000 else now
     return moment
 
 

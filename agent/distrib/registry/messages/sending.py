@@ -8,10 +8,11 @@ from distrib.common.durations import DurationLike, micros, parse_duration
 from distrib.errors import UsageError
 from distrib.registry.messages.bodies import encode_body
 from distrib.registry.messages.keys import make_key
-from distrib.registry.store import FOREVER, Draft
+from distrib.registry.store import FOREVER, Draft, Store
 
 
 def make_drafts(
+    store: Store,
     topics: Sequence[str],
     message: Any,
     now: int,
@@ -27,14 +28,14 @@ def make_drafts(
     expires_at = now + micros(life) if life else FOREVER
     return [
         Draft(topics, key, encode_body(body), ready_at, expires_at, bool(kill))
-        for key, body in _keyed(message, now)
+        for key, body in _keyed(store, message, now)
     ]
 
 
-def _keyed(message: Any, now: int) -> Iterable[tuple[str, Any]]:
+def _keyed(store: Store, message: Any, now: int) -> Iterable[tuple[str, Any]]:
     if not isinstance(message, Mapping):
         several = message if isinstance(message, list | tuple) else [message]
-        return ((make_key(now), body) for body in several)
+        return ((make_key(store.clock_name, now), body) for body in several)
     named = {_key(key): body for key, body in message.items()}
     if len(named) < len(message):
         raise UsageError("two keys have the same spelling, one as a number and one as text")

@@ -62,6 +62,7 @@ class TableStore(Store):
     def __init__(self, site: Site, register: str) -> None:
         self._site = site
         self._register = register
+        self.clock_name = str(site.address)
         self._recent = RecentTopics()
         self._clock: tuple[int, int] | None = None
 

@@ -31,6 +31,7 @@ class BaseSqlStore(Store):
     def __init__(self, database: Database, wakeups: Wakeups, name: str) -> None:
         self.database = database
         self.wakeups = wakeups
+        self.clock_name = str(database.address)
         self.name = limits.check_name("register name", name, limits.REGISTER_BYTES)
         #: The database's time when it was last read, and the monotonic time then, in microseconds.
         self._clock: tuple[int, int] | None = None
