@@ -15,6 +15,12 @@ DOCS = Path(__file__).parents[2] / "docs"
 _END = "--- the end of a block"
 
 
+def configs_in(page):
+    """Its TOML blocks, but for those of a pyproject.toml."""
+    blocks = re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
+    return [it for it in blocks if not it.startswith("[project")]
+
+
 class ManualPage:
     def __init__(self, name):
         #: Each is a script, and the lines that the page shows as its output.

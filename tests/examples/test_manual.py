@@ -1,11 +1,19 @@
 """The tutorial and the how-tos, run from their text. Those for the package are in tests/systemd."""
 
+import tomllib
+from contextlib import closing
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from examples.manual import ManualPage
+from distrib.config import Config
+from distrib.connector.settings import Settings
+from distrib.daemon.node.config import NodeConfig
+from distrib.fleet.model.signing import generate_keys
+from distrib.handlers import Host
+from examples.manual import DOCS, ManualPage, configs_in
 from support.cluster import Cluster
+from support.configs import write_toml
 from support.nodes import DEPLOY, catch_up
 from support.purges import RECORDS_SCOPE, purged
 from support.servers import database_of, find_program
@@ -51,3 +59,20 @@ def test_a_pages_commands_for_a_sender(name, sqlite_cluster):
     page.blocks = [it for it in page.blocks if it[0].startswith("distrib ")]
     assert page.blocks
     page.run(sqlite_cluster.folder)
+
+
+@pytest.mark.parametrize(
+    "page", [it for it in sorted(DOCS.rglob("*.md")) if configs_in(it)], ids=lambda it: it.name
+)
+def test_a_pages_configs_are_accepted(page, tmp_path, sqlite_url):
+    for name in "ops", "webapp":
+        generate_keys(tmp_path / f"{name}.key", tmp_path / f"{name}.pub")
+    for text in configs_in(page):
+        shown = tomllib.loads(text)
+        rest = {"register": {"url": sqlite_url}, "handlers": {"clearCache": {"run": ["true"]}}}
+        write_toml(path := tmp_path / "distrib.toml", rest | shown)
+        config = Config(path)
+        with closing(Host(tmp_path, tmp_path, "web-1", [], print)) as host:
+            assert NodeConfig(config, host).handlers.keys() >= shown.get("handlers", {}).keys()
+        if config.connector:
+            assert config.connector.parse(Settings) == Settings()  # it shows the defaults
