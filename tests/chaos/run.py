@@ -90,7 +90,11 @@ def _torment(world, schedule, heartbeats):
 def _dismiss_senders(world, heartbeats):
     (world.folder / "enough").touch()
     for name, sender in (*world.senders.items(), ("of prices", world.writers)):
-        wait_for(lambda it=sender: heartbeats.look() or it.poll() is not None, _PATIENCE)
+        try:
+            wait_for(lambda it=sender: heartbeats.look() or it.poll() is not None, _PATIENCE)
+        except AssertionError:
+            sender.send_signal(signal.SIGABRT)  # it prints where each of its threads hangs
+            sender.wait()
         assert sender.returncode == 0, f"sender {name} failed"
 
 

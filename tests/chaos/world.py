@@ -155,7 +155,7 @@ class World(ExitStack):
         return config
 
     def _start(self, module, *arguments):
-        env = environment({"PYTHONPATH": "", **self.database.client_env})
+        env = environment({"PYTHONPATH": "", "PYTHONFAULTHANDLER": 1, **self.database.client_env})
         env["PYTHONPATH"] = f"{Path(__file__).parents[1]}:{env['PYTHONPATH']}".rstrip(":")
         process = Child([sys.executable, "-m", f"chaos.{module}", *arguments], env=env)
         self.callback(process.destroy)

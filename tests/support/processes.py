@@ -48,7 +48,10 @@ class Child(subprocess.Popen):
 
     def destroy(self):
         """KILL it and all that it started, stopped or not, and wait until they are gone."""
-        self.send_signal(signal.SIGSTOP)  # so that it starts nothing more
+        # So that it starts nothing more. A child that was missed could hold its clients for ever.
+        self.send_signal(signal.SIGSTOP)
+        with suppress(psutil.NoSuchProcess):
+            wait_for(lambda: self.poll() is not None or _is_stopped(self.pid))
         self.kill()
         for process in self._descendants:
             with suppress(psutil.NoSuchProcess):
@@ -60,6 +63,14 @@ class Child(subprocess.Popen):
         for pipe in filter(None, (self.stdin, self.stdout, self.stderr)):
             with suppress(BrokenPipeError):
                 pipe.close()
+
+
+def _is_stopped(pid):
+    return psutil.Process(pid).status() in (
+        psutil.STATUS_STOPPED,
+        psutil.STATUS_TRACING_STOP,
+        psutil.STATUS_ZOMBIE,
+    )
 
 
 def is_running(process):

@@ -134,7 +134,7 @@ def test_only_a_transaction_that_commits_purges_however_late(cluster, engine):
 def test_a_task_is_stored_with_the_transaction_of_a_drivers_connection(cluster, engine):
     fleet = cluster.fleet
     handlers = {"job": appends("{n}", args={"n": {}})} | RECORDS_SCOPE
-    node = worker(cluster, instance={"heartbeat": 60}, **handlers)
+    node = catch_up(worker(cluster, instance={"heartbeat": 60}, **handlers))
     with closing(engine.raw_connection()) as pooled:
         connection = pooled.driver_connection
         assert isinstance(connection, sqlite3.Connection | psycopg.Connection | pymysql.Connection)
