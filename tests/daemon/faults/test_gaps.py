@@ -11,6 +11,7 @@ import pytest
 from distrib import Fleet
 from distrib.fleet.control.housekeeping import Housekeeper
 from distrib.fleet.control.outages import close_gap
+from distrib.fleet.store import topics
 from support.clocks import WallClock, server_clock
 from support.cluster import Cluster, appends, gated
 from support.faults import answer
@@ -174,6 +175,16 @@ def test_a_step_back_prolongs_neither_a_lease_nor_a_pause(cluster, server):
     wait_for_state(dying, "late")
 
 
+@pytest.mark.parametrize("step", [HOUR, -HOUR])
+def test_a_gap_is_closed_before_any_housekeeping_was_done(cluster, server, step):
+    store, node = cluster.fleet.store, cluster.node(instance={"heartbeat": 60})
+    node.kill()
+    store.sql.remove_topics([topics.LEASES])
+    server.clock.shift(step)
+    close_gap(store, heartbeat=60, ttl=600, was_running=True)
+    assert states(cluster) == {node.id: "live"}
+
+
 def test_a_gap_is_closed_even_if_the_lease_is_renewed_meanwhile(cluster, server, monkeypatch):
     store, leases = cluster.fleet.store, cluster.fleet.store.leases
     node = cluster.node(instance={"heartbeat": 60})
@@ -203,7 +214,6 @@ def test_a_step_back_hides_no_task_that_was_set_aside(cluster, server, repeatabl
 
 def test_a_step_back_starts_no_delayed_task_early(cluster, server):
     store, node = cluster.fleet.store, worker(cluster, job=appends())
-    wait_for(lambda: store.leases.get("housekeeping"))
     node.stop()
     delayed = submit(cluster, delay=1)
     server.clock.shift(-HOUR)
@@ -226,7 +236,6 @@ def test_a_lease_keeps_its_length_if_its_holder_has_not_seen_a_step_back(cluster
 
 def silent_node(cluster):
     node = cluster.node("silent", instance={"ttl": 600, "ephemeral": True})
-    wait_for(lambda: cluster.fleet.store.leases.get("housekeeping"))
     node.kill()
     return node
 

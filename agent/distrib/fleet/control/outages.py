@@ -33,15 +33,17 @@ def close_gap(store: FleetStore, heartbeat: float, ttl: float, was_running: bool
         lease = store.leases.get(HOUSEKEEPING)
         heard, now = store.instances.last_heard(), store.now()
         gap = now - max(heard, min(extended_at, now))
-        if not (lease and heard) or abs(gap) <= within:
+        if not heard or abs(gap) <= within:
             break
         # Some of it counts, or no node would ever be late beside an agent that is always slow.
         shift = gap - micros(heartbeat / 2)
         if gap > 0 and not was_running:
             store.instances.extend(heard, shift, now + micros(ttl))
             extended_at = now
-        else:
+        elif lease:
             store.instances.shift(lease, shift, within)
+        else:  # the gap began before the fleet's first agent had done any housekeeping
+            store.leases.create(HOUSEKEEPING)
     return now
 
 
