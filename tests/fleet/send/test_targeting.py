@@ -19,6 +19,7 @@ def mixed(tmp_path_factory):
             cluster.node(name, DEPLOY, start=False, instance=instance).start(wait=False)
         for node in cluster.members:
             node.wait_until_ready()
+            catch_up(node)
         yield cluster
 
 
