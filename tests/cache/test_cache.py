@@ -147,3 +147,45 @@ def test_importing_it_loads_no_dependency():
     code = "import sys; from distrib import Cache; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"sqlalchemy", "structlog", "msgspec", "asyncio"}.isdisjoint(loaded)
+
+
+class Row:
+    """As Django's models: equal by its id, and not hashable without one."""
+
+    def __init__(self, id):
+        self.id = id
+
+    def __eq__(self, other):
+        return self.id == other.id
+
+    def __hash__(self):
+        return self.id + 0
+
+
+@pytest.mark.parametrize("new_id", [None, 2], ids=["deleted", "copied"])
+def test_a_key_that_has_changed_breaks_no_purge_and_names_no_other_value(new_id):
+    with serve_without_agent():
+        cache, row = Cache("rows", max_entries=2), Row(1)
+        assert [cache.get_or_set(row, lambda: "first") for _ in range(2)] == ["first"] * 2
+        cache.get_or_set(Row(3), lambda: "third", "menu")
+        row.id = new_id
+        purge_process("menu")
+        assert cache.get_or_set(Row(4), lambda: "fourth") == "fourth"  # it evicts one
+        assert (cache.get(Row(2)), cache.get(Row(3))) == (None, None)
+
+
+def test_memoize_works_without_parentheses_and_refuses_what_can_be_read_only_once(cache):
+    @cache.memoize
+    def rows(kind):
+        return kind(it for it in (1, 2))
+
+    assert rows(list) is rows(list)
+    with pytest.raises(UsageError, match="a generator can be read only once"):
+        rows(iter)
+    with pytest.raises(UsageError, match=r"memoize\(tags=\['a'\]\)"):
+        cache.memoize(["a"])
+
+
+def test_set_takes_a_duration(cache):
+    assert cache.set("k", 1, token=cache.token(), ttl="5m")
+    assert cache.get("k") == 1

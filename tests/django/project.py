@@ -11,6 +11,7 @@ import django
 
 settings.configure(
     ALLOWED_HOSTS=["*"],
+    FORCE_SCRIPT_NAME="/shop",
     ROOT_URLCONF=__name__,
     SECRET_KEY="test",
     DATABASES={"default": json.loads(os.environ["SHOP_DATABASE"])},

@@ -1,17 +1,24 @@
 """What each call of the cache backend sends, seen from one process."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 
 import pytest
 from django.conf import settings
 from django.core.cache import cache
+from django.core.signals import request_finished, request_started
 from django.db import connection, transaction
+from django.db.utils import ConnectionHandler
 from django.test import override_settings
+from django.utils.connection import ConnectionProxy
 
 import django
-from distrib import DistribError, UsageError
+from distrib import Cache, DistribError, UsageError
+from distrib.cache.layout import now
 from distrib.django import purge
 from distrib.testing import FakeFleet
+from support.waiting import wait_for
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -83,6 +90,58 @@ def test_another_register_is_told_after_the_commit(fleet):
         cache.add("refilled", 1, tags="/kept")
         assert fleet.sent == []
     assert ([it.urls for it in fleet.sent], cache.get("refilled")) == ([["/kept"]], None)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_what_was_cached_in_a_transaction_goes_with_its_rollback(fleet, is_nested):
+    names = Cache("names")
+    with transaction.atomic() if is_nested else nullcontext():
+        with transaction.atomic():
+            purge(tags="name")
+            names.get_or_set(1, lambda: "uncommitted", "name")
+            assert names.get(1) == "uncommitted"
+            transaction.set_rollback(True)
+        assert (names.get(1), fleet.sent) == (None, [])
+
+
+@pytest.fixture
+def in_request(fleet):
+    cache.get("so that the cache exists")
+    request_started.send(None, environ={"PATH_INFO": "/"})
+    yield
+    request_finished.send(None)
+
+
+def test_add_is_true_for_a_key_that_this_request_has_deleted(in_request):
+    cache.delete("k")
+    assert cache.add("k", 1) is True
+
+
+def test_a_timeout_counts_from_the_set_however_old_the_request_is(in_request):
+    began = now()
+    wait_for(lambda: now() > began + 1)
+    assert [cache.get_or_set("slow", it, 1) for it in (1, 2)] == [1, 1]
+
+
+def test_a_purge_through_a_fleet_opens_no_database(fleet):
+    def in_new_thread():
+        purge(tags="a")
+        return connection.connection
+
+    with ThreadPoolExecutor(1) as thread:
+        assert (thread.submit(in_new_thread).result(), len(fleet.sent)) == (None, 1)
+
+
+def test_djangos_connection_serves_for_within(sqlite_cluster):
+    database = {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": sqlite_cluster.url.removeprefix("sqlite:///"),
+    }
+    proxy = ConnectionProxy(ConnectionHandler({"default": database}), "default")
+    with closing(proxy):
+        for tag in "ab":
+            sqlite_cluster.fleet.purge(tags=tag, within=proxy)
+    assert sqlite_cluster.fleet.store.purges.pending().scope.tags == ("a", "b")
 
 
 def test_a_missing_table_is_explained_and_a_row_names_its_register():

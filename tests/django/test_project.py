@@ -111,10 +111,13 @@ def test_a_cached_page_is_purged_by_its_url_and_its_tags_and_not_by_a_rollback(s
     assert sites[1].cached("/price", 11) == others[1]
 
 
-def test_an_async_view_is_cached_and_purged(sites):
-    before = sites[1].cached("/async", None)
-    succeed(sites[1].node.cluster.fleet.purge(urls="/async"))
-    assert sites[1].get("/async") not in before.values()
+@pytest.mark.parametrize("server", [0, 1], ids=SERVERS)
+@pytest.mark.parametrize("url", ["/async", "/shop/async"], ids=["path", "public path"])
+def test_an_async_view_is_cached_and_purged(sites, server, url):
+    site = sites[server]
+    before = site.cached("/async", None)
+    succeed(site.node.cluster.fleet.purge(urls=url, to="*"))
+    assert site.get("/async") not in before.values()
 
 
 @pytest.mark.parametrize("server", [0, 1], ids=SERVERS)

@@ -6,7 +6,8 @@ import math
 import os
 from collections.abc import Awaitable, Callable, Hashable
 from time import clock_gettime
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, overload
 
 from distrib.cache.entries import FillToken
 from distrib.cache.flights import MISSING
@@ -19,6 +20,7 @@ from distrib.errors import UsageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_USED_UP_BY_READING = GeneratorType, AsyncGeneratorType, map, filter, zip
 
 
 class Stats(NamedTuple):
@@ -109,10 +111,18 @@ class Cache:
         value: T = self.get(key, MISSING)
         return await self._afill(key, compute, tags) if value is MISSING else value
 
+    @overload
+    def memoize(self, function: Callable[P, T], /) -> Callable[P, T]: ...
+
+    @overload
     def memoize(
-        self, *, tags: Tags | Callable[..., Tags] = ()
-    ) -> Callable[[Callable[P, T]], Callable[P, T]]:
+        self, /, *, tags: Tags | Callable[..., Tags] = ()
+    ) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+
+    def memoize(self, function: Any = None, /, *, tags: Tags | Callable[..., Tags] = ()) -> Any:
         """Caches a plain or async function by its arguments. A callable `tags` gets them too."""
+        if not (function is None or callable(function)):
+            raise UsageError(f"name the tags, as in memoize(tags={function!r:.60})")
         fixed = [] if callable(tags) else listed(tags)  # an iterator would serve only one miss
         get = self.get
 
@@ -139,7 +149,7 @@ class Cache:
             wrapper = awaiting if inspect.iscoroutinefunction(function) else plain
             return cast(Callable[P, T], functools.wraps(function)(wrapper))
 
-        return decorate
+        return decorate if function is None else decorate(function)
 
     def _fill(self, key: Hashable, compute: Callable[[], T], tags: Tags) -> T:
         slots = entry_slots(tags)
@@ -160,7 +170,7 @@ class Cache:
             flight, is_ours = self._store.join(key, slots, asyncio.current_task())
             if is_ours:
                 with self._store.computing(key, flight):
-                    flight.value = await compute()
+                    flight.value = _reusable(await compute())
             else:
                 await asyncio.wrap_future(flight.ended)
             if (value := flight.outcome()) is not MISSING:
@@ -177,11 +187,12 @@ class Cache:
         *,
         token: FillToken,
         tags: Tags = (),
-        ttl: float | None = None,
+        ttl: DurationLike | None = None,
     ) -> bool:
         """Stores nothing, and returns False, if there is no lease, or if since `token` a purge has
         reached `tags` or the key was deleted. `ttl` replaces the cache's, and may be `math.inf`."""
-        seconds = self._store.ttl if ttl is None else ttl
+        ttl = self._store.ttl if ttl is None else ttl
+        seconds = ttl if isinstance(ttl, int | float) else parse_duration(ttl)
         return self._store.keep(key, value, token, entry_slots(tags), seconds)
 
     def delete(self, key: Hashable) -> bool:
@@ -201,4 +212,6 @@ def _reusable(value: T) -> T:
     if inspect.iscoroutine(value):
         value.close()
         raise UsageError("a coroutine cannot be cached: use aget_or_set, or memoize an async def")
+    if isinstance(value, _USED_UP_BY_READING):
+        raise UsageError(f"a {type(value).__name__} can be read only once: cache a list instead")
     return value

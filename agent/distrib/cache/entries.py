@@ -1,5 +1,6 @@
 """A cached value, and the moment at which its computation began."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from distrib.cache.layout import SEQUENCE
@@ -22,11 +23,18 @@ class FillToken(NamedTuple):
 
 
 class CacheEntry:
-    __slots__ = ("checked", "expires", "slots", "token", "value", "view", "was_read")
+    __slots__ = ("checked", "expires", "key_hash", "slots", "token", "value", "view", "was_read")
 
     def __init__(
-        self, value: Any, token: FillToken, view: View, slots: tuple[int, ...], expires: float
+        self,
+        key: Hashable,
+        value: Any,
+        token: FillToken,
+        view: View,
+        slots: tuple[int, ...],
+        expires: float,
     ) -> None:
+        self.key_hash = hash(key)
         self.value, self.token, self.view, self.slots = value, token, view, slots
         self.expires = expires
         #: The file's sequence number when its slots were last compared.

@@ -25,6 +25,8 @@ class EntryTable:
         self._removals = 0
         #: By slot, the count of removals when it was last removed in this process.
         self._removed: dict[int, int] = {}
+        #: By slot, whether an entry may have it. Most purges then need not look at any entry.
+        self._in_use = bytearray(layout.WORDS)
         self.start_in_process()
 
     def start_in_process(self) -> None:
@@ -63,7 +65,11 @@ class EntryTable:
                 return False
             if key not in self.entries:
                 self._make_room()
-            self.entries[key] = CacheEntry(value, token, token.view, slots, token.taken_at + ttl)
+            self.entries[key] = CacheEntry(
+                key, value, token, token.view, slots, token.taken_at + ttl
+            )
+            for slot in slots:
+                self._in_use[slot] = True
             return True
 
     def _is_current(
@@ -83,7 +89,7 @@ class EntryTable:
         chances = len(self.entries)
         while len(self.entries) >= self.max_entries:
             key, entry = self.entries.popitem(last=False)
-            if entry.was_read and (chances := chances - 1) >= 0:
+            if entry.was_read and _still_names(key, entry) and (chances := chances - 1) >= 0:
                 entry.was_read, self.entries[key] = False, entry
 
     def join(self, key: Hashable, slots: tuple[int, ...], task: object) -> tuple[Flight, bool]:
@@ -129,13 +135,27 @@ class EntryTable:
     def purge(self, slots: set[int]) -> None:
         with self._lock:
             self._note_removal(slots)
-            for key, entry in list(self.entries.items()):
-                if not slots.isdisjoint(entry.slots):
-                    self.entries.pop(key, None)
+            if layout.EVERYTHING in slots:
+                self.entries.clear()
+            elif any(self._in_use[it] for it in slots):
+                # As a plain dict: an OrderedDict would hash its keys, and they may have changed.
+                for entry in list(dict.values(self.entries)):
+                    if not slots.isdisjoint(entry.slots):
+                        entry.expires = 0
+                for slot in slots:
+                    self._in_use[slot] = False
 
     def _note_removal(self, slots: Iterable[int]) -> None:
         self._removals += 1
         self._removed.update(dict.fromkeys(slots, self._removals))
+
+
+def _still_names(key: Hashable, entry: CacheEntry) -> bool:
+    """False for a key such as a Django model that has since been deleted, or saved as a copy."""
+    try:
+        return hash(key) == entry.key_hash
+    except TypeError:
+        return False
 
 
 def _key_slot(key: Hashable) -> int:

@@ -11,7 +11,7 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.http import HttpResponse
 
 from distrib.cache import Cache, FillToken
-from distrib.cache.layout import Tags, listed
+from distrib.cache.layout import Tags, listed, now
 from distrib.common import limits
 from distrib.django import requests
 from distrib.django.purging import send
@@ -62,9 +62,9 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
         full_key, request = self.make_key(key, version), requests.current()
         token, seconds = request.take_miss(self._cache, full_key), self._seconds(timeout)
         if isinstance(key, str) and key.startswith(_PAGE_KEYS):
-            if not (request.path and (token := request.began.get(self._cache))):
+            if not (request.paths and (token := request.began.get(self._cache))):
                 return  # without its path, a purge of its URL would not reach it
-            tags = [*listed(tags), request.path, *_tags_in_headers(value)]
+            tags = [*listed(tags), *request.paths, *_tags_in_headers(value)]
         elif token is None:
             before = self._cache.token()
             self._delete_everywhere([full_key])
@@ -85,9 +85,10 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
         full_key, request, data = self.make_key(key, version), requests.current(), _pickled(value)
         token = request.take_miss(self._cache, full_key) or request.began.get(self._cache)
         with _adding:
-            return not self._cache.get(full_key) and self._keep(
-                full_key, data, token or self._cache.token(), tags, self._seconds(timeout)
-            )
+            if self._cache.get(full_key):
+                return False
+            self._keep(full_key, data, token or self._cache.token(), tags, self._seconds(timeout))
+        return True  # even if it was not kept: False would say that the key has a value
 
     def get_or_set(
         self,
@@ -157,9 +158,10 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
 
     def _keep(
         self, full_key: str, data: bytes, token: FillToken, tags: Tags, seconds: float
-    ) -> bool:
+    ) -> None:
         tags = self._tag, self._tag_of(full_key), *listed(tags)
-        return self._cache.set(full_key, (data, tags), token=token, tags=tags, ttl=seconds)
+        token = token._replace(taken_at=now())  # Django's timeout counts from the `set`
+        self._cache.set(full_key, (data, tags), token=token, tags=tags, ttl=seconds)
 
     def _delete_everywhere(self, full_keys: list[str]) -> None:
         def delete_here() -> None:

@@ -1,8 +1,10 @@
 """Sends purges with Django's transaction."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, OperationalError, ProgrammingError, connections
@@ -25,8 +27,9 @@ def send(scope: Scope, purge_here: Callable[[], object]) -> None:
     alias = getattr(settings, "DISTRIB_DATABASE", DEFAULT_DB_ALIAS)
     connection = connections[alias]
     purge_here()
-    if connection.in_atomic_block:  # until the commit, other threads refill from the old data
-        connection.on_commit(purge_here)
+    if connection.in_atomic_block:
+        # Until then, other threads refill from the old data, and this one from uncommitted data.
+        _after_transaction(connection, purge_here)
     if (fleet := getattr(settings, "DISTRIB_FLEET", None)) is None:
         _insert(scope, alias)
         return
@@ -35,7 +38,20 @@ def send(scope: Scope, purge_here: Callable[[], object]) -> None:
         with suppress(NoTargetsError):  # a node that joins clears its whole cache
             fleet.purge(scope.tags, scope.urls)
 
-    connection.on_commit(send_through_fleet)
+    if connection.connection is None:  # `on_commit` would connect, and there may be no database
+        send_through_fleet()
+    else:
+        connection.on_commit(send_through_fleet)
+
+
+def _after_transaction(connection: Any, action: Callable[[], object]) -> None:
+    """Django has no hook for a rollback, but it then drops the callbacks for the commit."""
+
+    def on_commit() -> None:
+        once()
+
+    once = weakref.finalize(on_commit, action)
+    connection.on_commit(on_commit)
 
 
 def _insert(scope: Scope, alias: str) -> None:

@@ -6,11 +6,14 @@ Django's `set` does not say when its value's computation began, so the backend h
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
 from weakref import WeakKeyDictionary
 
 from asgiref.sync import SyncToAsync
+from django.conf import settings
 from django.core.signals import request_finished, request_started
 
 from distrib.cache import Cache, FillToken
@@ -25,9 +28,9 @@ caches: dict[str, Cache] = {}
 class CurrentRequest:
     """Outside a request it stands for the thread, and has no path."""
 
-    def __init__(self, path: str | None = None) -> None:
-        self.path = path
-        self.began = {it: it.token() for it in list(caches.values())} if path else {}
+    def __init__(self, paths: Sequence[str] = ()) -> None:
+        self.paths = paths
+        self.began = {it: it.token() for it in list(caches.values())} if paths else {}
         self._misses: OrderedDict[tuple[Cache, str], tuple[FillToken, float]] = OrderedDict()
 
     def note_miss(self, cache: Cache, key: str) -> None:
@@ -39,15 +42,19 @@ class CurrentRequest:
     def take_miss(self, cache: Cache, key: str) -> FillToken | None:
         """The token for filling this key, if it has been missed and not yet filled."""
         token, missed_at = self._misses.pop((cache, key), (None, 0.0))
-        return token if self.path or time.monotonic() < missed_at + _MISS_SECONDS else None
+        return token if self.paths or time.monotonic() < missed_at + _MISS_SECONDS else None
 
 
 _requests: WeakKeyDictionary[object, CurrentRequest] = WeakKeyDictionary()
+#: Under WSGI. It follows an async view into the thread that runs it.
+_wsgi_request: ContextVar[CurrentRequest | None] = ContextVar("distrib", default=None)
 
 
 def current() -> CurrentRequest:
     owner = _owner()
-    return _requests.get(owner) or _requests.setdefault(owner, CurrentRequest())
+    return (
+        _wsgi_request.get() or _requests.get(owner) or _requests.setdefault(owner, CurrentRequest())
+    )
 
 
 def _owner() -> object:
@@ -56,13 +63,24 @@ def _owner() -> object:
 
 
 def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
-    path: str | bytes = scope["path"] if scope else ""
     if environ:
-        path = (environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")).encode("latin-1")
-    _requests[_owner()] = CurrentRequest(quote(path) or "/")
+        script, rest = (
+            environ.get(it, "").encode("latin-1") for it in ("SCRIPT_NAME", "PATH_INFO")
+        )
+        _wsgi_request.set(CurrentRequest(_paths(quote(script), quote(script + rest))))
+    else:
+        root, path = (quote((scope or {}).get(it) or "") for it in ("root_path", "path"))
+        _requests[_owner()] = CurrentRequest(_paths(root, path))
+
+
+def _paths(root: str, path: str) -> list[str]:
+    """As the server has it, and as visitors do if a proxy has taken off a prefix."""
+    prefix = quote((settings.FORCE_SCRIPT_NAME or "").rstrip("/"))
+    return [path or "/", *([prefix + path.removeprefix(root)] if prefix else [])]
 
 
 def _finish(**_: object) -> None:
+    _wsgi_request.set(None)
     _requests.pop(_owner(), None)
 
 

@@ -115,7 +115,10 @@ class Fleet(BaseClient):
                 raise UsageError(
                     f"a purge within a transaction takes no option, such as {min(options)}"
                 )
+            from distrib.fleet.send.rollbacks import purge_here_at_end
+
             self.store.purges.add(scope, within)
+            purge_here_at_end(scope, within)
             return None
         if not options:
             return self._purger.send(purge_request(scope, {}))

@@ -8,9 +8,11 @@ import psycopg
 import pymysql
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from distrib import UsageError
+from distrib import Cache, UsageError
+from distrib.cache import serve_without_agent
 from distrib.fleet.control import housekeeping
 from distrib.fleet.model.scopes import EVERYTHING, Scope, make_scope, merge
 from distrib.fleet.store import topics
@@ -131,6 +133,18 @@ def test_only_a_transaction_that_commits_purges_however_late(cluster, engine):
         )
 
 
+def test_what_was_cached_in_a_transaction_goes_with_its_rollback(cluster, engine):
+    with serve_without_agent(), Session(engine) as session:
+        cache = Cache("names")
+        for begin in session.begin, session.begin_nested:
+            transaction = begin()
+            cluster.fleet.purge(tags="name", within=session)
+            cache.get_or_set(1, lambda: "uncommitted", "name")
+            assert cache.get(1) == "uncommitted"
+            transaction.rollback()
+            assert cache.get(1) is None
+
+
 def test_a_task_is_stored_with_the_transaction_of_a_drivers_connection(cluster, engine):
     fleet = cluster.fleet
     handlers = {"job": appends("{n}", args={"n": {}})} | RECORDS_SCOPE
@@ -141,7 +155,7 @@ def test_a_task_is_stored_with_the_transaction_of_a_drivers_connection(cluster, 
         submit(cluster, args={"n": "dropped"}, within=connection)
         connection.rollback()
         task = submit(cluster, args={"n": "kept é"}, within=connection)
-        fleet.purge(tags="100%s", within=connection)
+        fleet.purge(tags="100%s", within=pooled)
         connection.commit()
     assert (outcome(task), node.lines()) == ((node.id, "ok"), ["kept é"])
     wait_for(lambda: purged(node) == {"100%s"})
@@ -176,6 +190,8 @@ def test_a_connection_to_another_database_is_refused_and_stays_usable(cluster, r
             assert connection.scalar(sa.select(1)) == 1
             with pytest.raises(UsageError, match="not Engine"):
                 cluster.fleet.purge(tags="a", within=engine)
+    with pytest.raises(UsageError, match="use AsyncFleet"):
+        cluster.fleet.purge(tags="a", within=AsyncSession())
 
 
 @over_the_network

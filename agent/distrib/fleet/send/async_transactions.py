@@ -23,8 +23,8 @@ class _UnansweredError(Exception):
 class _StandIn:
     """Stands for a driver's connection, and for its cursor."""
 
-    def __init__(self, vendor: str, answers: dict[str, Any]) -> None:
-        self.vendor = vendor
+    def __init__(self, real: sa.Connection, answers: dict[str, Any]) -> None:
+        self.sync_connection, self.vendor = real, real.dialect.name
         self.inserts: list[tuple[sa.TextClause, list[dict[str, Any]]]] = []
         self._answers = answers
 
@@ -67,7 +67,7 @@ async def send_within(send: Callable[..., T], within: Any) -> T:
     # The only query asks which database this is, so its answer lasts as long as the connection.
     answers = connection.info.setdefault("distrib", {})
     while True:
-        recorder = _StandIn(connection.dialect.name, answers)
+        recorder = _StandIn(connection.sync_connection, answers)
         try:
             sent = await asyncio.to_thread(send, within=recorder)
             break

@@ -41,8 +41,13 @@ class Borrower:
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def insert(self, within: Any, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if "async" in type(within).__name__.lower():
+            raise UsageError(
+                f"within={type(within).__name__} is async: use AsyncFleet, with SQLAlchemy"
+            )
         if hasattr(within, "flush") and hasattr(within, "connection"):
             within = within.connection()
+        within = getattr(within, "driver_connection", within)  # from `Engine.raw_connection`
         self._check(within)
         quote = "`" if self._kind == "mysql" else '"'
         names = list(rows[0])
@@ -62,15 +67,16 @@ class Borrower:
 
     def _check(self, within: Any) -> None:
         """A statement that fails would abort the application's transaction, so none is risked."""
-        raw = within.connection.dbapi_connection if isinstance(within, sa.Connection) else within
-        if raw in self._checked:
-            return
+        raw = getattr(within, "connection", None) or within  # Django's is a proxy for many
+        raw = getattr(raw, "dbapi_connection", raw)
+        with suppress(TypeError):
+            if raw in self._checked:
+                return
         if isinstance(within, sa.Connection):
             driver = within.dialect.name
         else:
             driver = getattr(within, "vendor", "") or str(type(within).__mro__)
-        is_usable = isinstance(within, sa.Connection) or hasattr(within, "cursor")
-        if not is_usable or "async" in type(within).__name__.lower():
+        if not (isinstance(within, sa.Connection) or hasattr(within, "cursor")):
             raise UsageError(
                 "within takes a SQLAlchemy Session or Connection, or a driver's connection, "
                 f"not {type(within).__name__}"
