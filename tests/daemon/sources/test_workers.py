@@ -141,3 +141,16 @@ def test_a_worker_with_a_long_id_is_named_in_full(sqlite_cluster):
     assert (result(task).instance, result(task).status) == (first.id, "running")
     first.kill()
     assert outcome(task) == (first.id, "interrupted")
+
+
+def test_tasks_that_wait_for_a_lane_hold_up_no_others(sqlite_cluster):
+    fleet, instance = sqlite_cluster.fleet, {"queues": ["jobs", "bulk"], "concurrency": 2}
+    handlers = {"report": gated(lane="reports"), "mail": {"run": ["true"]}}
+    node = worker(sqlite_cluster, instance=instance, **handlers)
+    reports = fleet.submit_many("report", [{}] * 120, queue="bulk")
+    reports += fleet.submit_many("report", [{}] * 3, queue="jobs")
+    node.wait_at_gate()
+    assert outcome(submit(sqlite_cluster, "mail")) == (node.id, "ok")
+    assert len(node.lines("gate")) == 1
+    node.open_gate()
+    assert {outcome(it) for it in reports} == {(node.id, "ok")}

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from distrib.daemon.node.dropped import DroppedTasks
 from distrib.errors import ConfigError
 from distrib.fleet.model.results import Result
 
@@ -61,9 +62,8 @@ class NodeState(Struct, tag="memory"):
     replaced: list[str] = []
 
 
-_decoder: msgspec.json.Decoder[JournalEntry | NodeState] = msgspec.json.Decoder(
-    JournalEntry | NodeState
-)
+_Line = JournalEntry | NodeState | DroppedTasks
+_decoder: msgspec.json.Decoder[_Line] = msgspec.json.Decoder(_Line)
 
 
 class Journal:
@@ -71,13 +71,14 @@ class Journal:
         self.path = folder / "journal"
         self.state = NodeState()
         self._runs: dict[str, dict[str, JournalEntry]] = {}
+        self._dropped: dict[str, DroppedTasks] = {}
         self._fd: int | None = None
         self._room = 0
         #: Why the last write failed, if it did.
         self.problem: str | None = None
         self._load()
         if self.state.machine != machine:  # it was copied with a disk image
-            self.state, self._runs = NodeState(machine=machine), {}
+            self.state, self._runs, self._dropped = NodeState(machine=machine), {}, {}
 
     def _load(self) -> None:
         try:
@@ -91,6 +92,8 @@ class Journal:
                 entry = _decoder.decode(line)
                 if isinstance(entry, JournalEntry):
                     self._remember(entry)
+                elif isinstance(entry, DroppedTasks):
+                    self._dropped[entry.handler] = entry
                 else:
                     self.state = entry
         if self.state.v > FORMAT:
@@ -98,6 +101,12 @@ class Journal:
 
     def find(self, handler: str, command_id: str) -> JournalEntry | None:
         return self._runs.get(handler, {}).get(command_id)
+
+    def may_have_dropped(self, handler: str, command_id: str, due: int) -> bool:
+        """Whether it may have run here, although `find` does not know it."""
+        if due > self.state.forgotten.get(handler, 0):
+            return False
+        return handler not in self._dropped or self._dropped[handler].may_hold(command_id, due)
 
     def applied(self, handler: str) -> tuple[int, int]:
         return self.state.applied.get(handler, (0, 0))
@@ -170,9 +179,17 @@ class Journal:
             succeeded = run.result and run.result.status == "ok"
             self.note_applied(run.handler, run.due, run.due if succeeded else 0)
         if len(runs) > RUNS_PER_HANDLER:
-            oldest = runs.pop(next(iter(runs)))
-            forgotten = self.state.forgotten
-            forgotten[run.handler] = max(forgotten.get(run.handler, 0), oldest.due)
+            self._drop(runs.pop(next(iter(runs))))
+
+    def _drop(self, run: JournalEntry) -> None:
+        handler, before = run.handler, self.state.forgotten.get(run.handler, 0)
+        self.state.forgotten[handler] = max(before, run.due)
+        if run.repeatable or " " not in handler:  # only other tasks can be refused for coming late
+            self._dropped.pop(handler, None)
+        elif run.due:
+            if handler not in self._dropped:
+                self._dropped[handler] = DroppedTasks(handler, before)
+            self._dropped[handler].add(run.id, run.due)
 
     def _append(self, entry: JournalEntry | NodeState, flush: bool) -> None:
         try:
@@ -194,7 +211,9 @@ class Journal:
 
     def _compact(self) -> None:
         self.close()
-        content = msgspec.json.Encoder().encode_lines([self.state, *self.runs()])
+        content = msgspec.json.Encoder().encode_lines(
+            [self.state, *self._dropped.values(), *self.runs()]
+        )
         folder, draft = self.path.parent, self.path.with_suffix(".new")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:

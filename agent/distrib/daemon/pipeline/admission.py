@@ -83,7 +83,7 @@ class Admission:
     def _check_not_replayed(self, command: Command, delivery: Delivery) -> None:
         """For the times that the journal cannot speak of: before its oldest run, or its start."""
         state = self._journal.state
-        if command.due <= state.forgotten.get(delivery.journal_name, 0):
+        if self._journal.may_have_dropped(delivery.journal_name, command.id, command.due):
             raise UsageError("it is older than this node's journal goes back: send it again")
         if command.sent < state.born and self._store.results.has(command.id, delivery.instance):
             raise UsageError("this node has answered it before")

@@ -53,7 +53,9 @@ class Outbox(Part):
             and (runnable.due or not runnable.handler.repeatable)
         ):
             due = runnable.due if result.started else 0
-            entry = JournalEntry(delivery.journal_name, delivery.id, due, result)
+            entry = JournalEntry(
+                delivery.journal_name, delivery.id, due, result, runnable.handler.repeatable
+            )
             self._journal.record(entry)
         self._answers[answered] = entry
         self._store_at = min(self._store_at, time.monotonic() + _PATIENCE) if may_wait else 0

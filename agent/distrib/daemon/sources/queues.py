@@ -18,6 +18,8 @@ from distrib.registry.store import Message
 #: After losing a race, a worker picks among this many more, so that workers fall out of step.
 _SPREAD = 16
 _LONGEST_BACKOFF = 300
+#: A worker looks past this many tasks of a queue that wait for their lanes, or this much of them.
+_MOST_IN_LANES, _MOST_BULK = 100, 4 * 1024 * 1024
 
 
 class QueueSource(Source):
@@ -30,6 +32,8 @@ class QueueSource(Source):
         #: The tasks that are in the pipeline, and those of them that have no result yet.
         self._held: dict[str, Verdict] = {}
         self._active: dict[str, Delivery] = {}
+        #: Of those, the ones whose handlers name a lane. Each lane runs only one at a time.
+        self._lanes: dict[Delivery, str] = {}
         self._batch = TaskBatch(pipeline, self._admit)
         #: The running tasks whose lease has run out, and that another worker has taken.
         self._overtaken: set[Delivery] = set()
@@ -45,7 +49,8 @@ class QueueSource(Source):
 
     @property
     def _room(self) -> int:
-        return self._me.settings.concurrency - len(self._active)
+        waiting = len(self._lanes) - len(set(self._lanes.values()))
+        return self._me.settings.concurrency - len(self._active) + waiting
 
     @property
     def has_unstored(self) -> bool:
@@ -83,7 +88,8 @@ class QueueSource(Source):
         self._batch.end()
         for delivery in list(self._active.values()):
             if self._pipeline.lanes.withdraw(delivery):
-                del self._held[delivery.id], self._active[delivery.id]
+                del self._held[delivery.id]
+                self._deactivate(delivery)
                 if self._is_reserved(delivery):
                     self._batch.end(delivery.message)
         self._take_at = 0
@@ -200,6 +206,8 @@ class QueueSource(Source):
             if self._room <= 0 or self._batch.waiting:
                 return
             queue = queues[(self._turns + number) % len(queues)]
+            if self._lanes and self._is_held_up(queue):
+                continue
             began = self._store.now()  # a task may become ready between the two reads
             if not self._take_from(queue):
                 take_at = 0
@@ -208,6 +216,11 @@ class QueueSource(Source):
             elif (ready_at := self._store.messages.next_task_at(queue, began)) is not None:
                 take_at = min(take_at, time.monotonic() + (ready_at - self._store.now()) / 1e6)
         self._take_at = take_at
+
+    def _is_held_up(self, queue: str) -> bool:
+        bulks = [it.bulk for it in self._lanes if it.queue == queue]
+        most = self._me.settings.concurrency + _MOST_IN_LANES
+        return len(bulks) >= most or (len(bulks) > 1 and sum(bulks) >= _MOST_BULK)
 
     def _take_from(self, queue: str) -> bool:
         """Returns whether it has left no task that is ready."""
@@ -273,8 +286,15 @@ class QueueSource(Source):
     def _accept(self, verdict: Verdict) -> None:
         self._held[verdict.delivery.id] = verdict
         self._active[verdict.delivery.id] = verdict.delivery
+        if isinstance(verdict, Runnable) and verdict.handler.lane:
+            self._lanes[verdict.delivery] = verdict.handler.lane
         # Tasks have no order among them, so each has a lane of its own unless its handler has one.
         self._pipeline.enter(verdict, default_lane=f"task {verdict.delivery.id}")
+
+    def _deactivate(self, delivery: Delivery) -> None:
+        self._active.pop(delivery.id, None)
+        if self._lanes.pop(delivery, None):
+            self._take_at = 0  # its queue may have been held up
 
     def claim(self, runnable: Runnable, now: int) -> bool:
         delivery = runnable.delivery
@@ -284,7 +304,7 @@ class QueueSource(Source):
 
     def finish(self, answered: Answered) -> None:
         delivery, runnable = answered.delivery, answered.runnable
-        del self._active[delivery.id]
+        self._deactivate(delivery)
         self._batch.note_finish()
         if self._is_reserved(delivery):
             delivery.message.attempts = 1
@@ -332,7 +352,7 @@ class QueueSource(Source):
 
     def forget(self, delivery: Delivery, is_settled: bool) -> None:
         self._held.pop(delivery.id, None)
-        self._active.pop(delivery.id, None)
+        self._deactivate(delivery)
         self._overtaken.discard(delivery)
         if not is_settled:
             self._note_loss(delivery.message)
