@@ -105,6 +105,20 @@ def _spelled(value: Any) -> Any:
     return getattr(value, "spelling", value)
 
 
+def as_declared(declared: Mapping[str, Argument], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a function, `dry-run` and `dry_run` are one argument."""
+    if not declared:
+        return given
+    spellings = {name.replace("-", "_"): name for name in declared}
+    renamed: dict[str, Any] = {}
+    for name, value in given.items():
+        own = name if name in declared else spellings.get(name.replace("-", "_"), name)
+        if own in renamed:
+            raise UsageError(f"argument {own} is given twice")
+        renamed[own] = value
+    return renamed
+
+
 def bind(declared: Mapping[str, Argument], given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if name not in declared:

@@ -143,6 +143,8 @@ class Handler:
         """The typed arguments with their defaults, or UsageError."""
         if not (args or self._declared):
             return {}
+        if self.takes_any_argument:
+            args = arguments.as_declared(self._declared, args)
         passed_on = args.keys() - self._declared.keys() if self.takes_any_argument else set()
         bound = arguments.bind(self._declared, {k: args[k] for k in args if k not in passed_on})
         if bound:

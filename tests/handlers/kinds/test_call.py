@@ -24,6 +24,13 @@ def typed(
 def needs(count: int):
     pathlib.Path("ran").touch()
 
+class Detached:
+    def __repr__(self):
+        raise RuntimeError("its session is closed")
+
+def odd(name):
+    return {"detached": Detached(), "nan": [float("nan")], "set": [{1}]}[name]
+
 def chatty():
     print("working é")
     return {"done": [1]}
@@ -191,3 +198,18 @@ def test_what_cannot_be_loaded_fails_and_is_found_by_check(node, config, cause):
 def test_check_calls_and_writes_nothing(node):
     assert node.handler("call = 'tasks:slow'").check() == []
     assert {path.name for path in node.folder.iterdir()} == {"distrib.toml", "tasks.py"}
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("detached", "<tasks.Detached object"), ("nan", "[nan]"), ("set", "[[1]]")]
+)
+def test_no_returned_value_makes_finished_work_fail(node, name, shown):
+    outcome = node.run("call = 'tasks:odd'", name=name)
+    assert outcome.status == "ok" and outcome.output.startswith(shown)
+
+
+def test_either_spelling_of_a_declared_argument_is_checked_and_passed(node):
+    config = "call = 'tasks:typed'\nargs.dry_run = { type = 'bool', default = true }"
+    assert "'dry_run': False" in node.run(config, **{"dry-run": "false"}).output
+    with pytest.raises(UsageError, match="must be true or false"):
+        node.run(config, **{"dry-run": "off"})

@@ -421,3 +421,32 @@ def test_a_run_that_gets_no_thread_fails_and_frees_its_lane(sqlite_cluster):
     assert not alive(pid)
     flag.unlink()
     assert answer(sqlite_cluster.fleet.broadcast("do")).status == "ok"
+
+
+def test_context_variables_last_for_one_run_unless_an_import_has_set_them(tmp_path, caller):
+    write(tmp_path / "money.py", "import decimal\ndecimal.getcontext().rounding = 'ROUND_HALF_UP'")
+    write(tmp_path / "state.py", "import contextvars\nuser = contextvars.ContextVar('user')")
+    code = (
+        "import decimal, state; print(state.user.get('nobody')); state.user.set('ann');"
+        "price = decimal.Decimal(1) / 8; import money; print(round(price, 2))"
+    )
+    assert caller.settled(code) == "nobody\n0.13"
+
+
+def test_what_a_run_logs_through_a_queue_is_its_own_output(tmp_path, node):
+    listening = """
+import logging.handlers, queue
+
+class Slow(logging.Handler):
+    def emit(self, record):
+        time.sleep(0.02)
+        print(record.getMessage())
+
+logging.getLogger().addHandler(logging.handlers.QueueHandler(records := queue.SimpleQueue()))
+logging.handlers.QueueListener(records, Slow()).start()
+"""
+    write(tmp_path / "tasks.py", TASKS + listening)
+    caller = Caller(node)
+    outputs = [caller.run(f"logging.error('run {n}')").output.splitlines() for n in range(3)]
+    pid = str(caller.pid())
+    assert [set(it) for it in outputs] == [{f"run {n}", pid} for n in range(3)]

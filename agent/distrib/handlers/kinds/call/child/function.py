@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import sys
+from contextlib import suppress
 from typing import Any
 
 from .signature import Signature
@@ -64,8 +65,16 @@ def close_old_connections() -> None:
 
 
 def _shown(value: Any) -> str:
-    try:
-        is_data = isinstance(value, (dict, list, tuple, bool))
-        return json.dumps(value, ensure_ascii=False, default=str) if is_data else str(value)
-    except (TypeError, ValueError):  # the work is done, so odd keys must not make it a failure
-        return repr(value)
+    """The work is done, so a value that cannot be shown must not make it a failure."""
+    is_data = isinstance(value, (dict, list, tuple, bool))
+    for show in (_as_json if is_data else str, repr):
+        with suppress(Exception):
+            return show(value)
+    return object.__repr__(value)
+
+
+def _as_json(value: Any) -> str:
+    def plain(it: Any) -> Any:
+        return list(it) if isinstance(it, (set, frozenset)) else str(it)
+
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=plain)

@@ -49,6 +49,7 @@ def main() -> None:
         if not (reuse and reuse.is_possible()):
             return
         close_old_connections()
+        reuse.flush_logs()
         sys.stdout.flush()
         sys.stderr.flush()
         os.write(bell, b"!")

@@ -6,6 +6,7 @@ import enum
 import inspect
 import json
 import math
+import re
 import sys
 import types
 import typing
@@ -17,6 +18,7 @@ _BOOLEANS.update({"false": False, "no": False, "off": False, "0": False})
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
 _LISTS = (list, set, frozenset, tuple, abc.Sequence, abc.Collection, abc.Iterable)
 _MADE_FROM_TEXT = ("pathlib", "decimal", "uuid", "ipaddress")
+_OUTER_BAR = re.compile(r"\|(?![^[]*\])")
 _NO_FIT = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 
 
@@ -91,12 +93,15 @@ def _kind(function: Any, parameter: inspect.Parameter) -> Any:
     if parameter.annotation is parameter.empty:
         return type(parameter.default) if type(parameter.default) in (bool, int, float) else Any
     # Resolve each annotation alone: one that uses a TYPE_CHECKING import must not fail the rest.
-    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+    annotation = parameter.annotation
+    if isinstance(annotation, str) and not hasattr(types, "UnionType"):  # before Python 3.10
+        annotation = f"_Union[{', '.join(_OUTER_BAR.split(annotation))}]"
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
     inner = inspect.unwrap(function)
     names = getattr(inner, "__globals__", None) or vars(sys.modules[inner.__module__])
     try:
-        return typing.get_type_hints(holder, names)["it"]
-    except (NameError, AttributeError):
+        return typing.get_type_hints(holder, names, {"_Union": typing.Union})["it"]
+    except (NameError, AttributeError, TypeError, SyntaxError):
         return Any
 
 
