@@ -19,6 +19,7 @@ from distrib.fleet.model.requests import (
     Preview,
     Request,
     make_request,
+    plain_name,
     purge_request,
 )
 from distrib.fleet.model.scopes import Names, make_scope
@@ -144,7 +145,9 @@ class Fleet(BaseClient):
 
         With `within`, it is stored in that connection's transaction. Commit before you `wait`.
         """
-        request = make_request(name, args, BroadcastOptions(ttl=ttl, delay=delay), str(queue))
+        request = make_request(
+            name, args, BroadcastOptions(ttl=ttl, delay=delay), plain_name("queue name", queue)
+        )
         return self._broadcaster.send(request, key, sender, within)
 
     def submit_many(
@@ -166,7 +169,7 @@ class Fleet(BaseClient):
         if not all(isinstance(it, Mapping) for it in listed):
             raise UsageError("submit_many takes a list with one mapping of arguments for each task")
         options = BroadcastOptions(ttl=ttl, delay=delay)
-        tasks = [make_request(name, it, options, str(queue)) for it in listed]
+        tasks = [make_request(name, it, options, plain_name("queue name", queue)) for it in listed]
         return self._broadcaster.send_many(tasks, key, sender, within)
 
     def served_queues(self) -> set[str]:

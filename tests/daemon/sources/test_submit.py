@@ -1,5 +1,7 @@
 """Sending tasks, taking them back, and copies of them."""
 
+from enum import Enum
+
 import psutil
 import pytest
 
@@ -103,3 +105,15 @@ def test_many_tasks_are_stored_once_and_all_or_none(cluster):
     node = worker(cluster, job=appends("{n}", args={"n": {}}))
     assert [outcome(it) for it in tasks] == [(node.id, "ok")] * 5
     assert node.lines() == list("01234")
+
+
+def test_an_enum_names_a_queue_and_what_would_arrive_changed_is_refused(cluster):
+    fleet, names = cluster.fleet, Enum("Names", {"JOBS": "jobs", "JOB": "job"}, type=str)
+    assert fleet.submit(names.JOB, queue=names.JOBS).report().queue == "jobs"
+    for args, queue, problem in [
+        ({}, None, "a queue name is text"),
+        ("a=1", "jobs", "a mapping"),
+        ({"data": [b"hello"]}, "jobs", "holds bytes"),
+    ]:
+        with pytest.raises(UsageError, match=problem):
+            fleet.submit("job", args, queue=queue)

@@ -1,6 +1,7 @@
 """What a sender asks for, and to which nodes it would go."""
 
 from collections.abc import Mapping
+from enum import Enum
 from hashlib import sha256
 from typing import Any, TypedDict
 
@@ -110,8 +111,10 @@ def make_request(
             f"no option {option!r}{did_you_mean(option, BroadcastOptions.__optional_keys__)}"
         )
     given: dict[str, Any] = dict.fromkeys(BroadcastOptions.__optional_keys__) | dict(options)
+    if not isinstance(args or {}, Mapping):
+        raise UsageError(f"the arguments are a mapping of names to values, not {args!r:.60}")
     return Request(
-        name,
+        plain_name("command name", name),
         dict(args or {}),
         make_selector(
             given["to"], given["exclude"], given["where"], bool(given["any"]), given["topic"]
@@ -124,6 +127,13 @@ def make_request(
         queue=queue,
         allow_unmatched=bool(given["allow_unmatched"]),
     )
+
+
+def plain_name(what: str, name: object) -> str:
+    """An enum's member stands for its value."""
+    if not isinstance(plain := name.value if isinstance(name, Enum) else name, str):
+        raise UsageError(f"a {what} is text, not {name!r:.60}")
+    return plain
 
 
 def purge_request(scope: Scope, options: BroadcastOptions) -> Request:

@@ -70,6 +70,8 @@ def check_body(value: Any, what: str, depth: int = 1) -> None:
                 check_body(item, what, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise UsageError(f"{what} holds {value}, which JSON cannot")
+    elif isinstance(value, bytes | bytearray | memoryview):  # they would arrive as base64
+        raise UsageError(f"{what} holds bytes, which JSON cannot: decode them, or use base64")
 
 
 def _too_deep(what: str) -> UsageError:
