@@ -78,6 +78,30 @@ def test_logs_shows_a_running_nodes_output_and_follows_it(sqlite_cluster):
     assert "did you mean web-1?" in wrong.stderr
 
 
+def test_logs_shows_a_line_that_a_running_node_has_not_ended(sqlite_cluster):
+    asks = gated()
+    asks["run"][2] = f"printf 'Overwrite? '; {asks['run'][2]}"
+    node = sqlite_cluster.node(handlers={"ask": asks})
+    sent = sqlite_cluster.fleet.broadcast("ask")
+    node.wait_at_gate()
+    wait_for(lambda: sent.logs()[0].output)
+    assert sqlite_cluster.cli("logs", sent.id).stdout == "web-1 | Overwrite? \n"
+
+
+def test_the_history_keeps_the_start_of_large_arguments_and_finds_purges(sqlite_cluster):
+    fleet = sqlite_cluster.fleet
+    sqlite_cluster.node().stop()
+    spared = [f"host-{number}.example.com" for number in range(100)]
+    fleet.broadcast("deploy", {"version": "v2"}, exclude=spared, allow_unmatched=True)
+    fleet.broadcast("deploy", {"notes": "x" * 3000, "count": 2})
+    purge = fleet.purge(tags="a")
+    assert [it.args for it in fleet.history(command="deploy", sender="")] == [
+        {"notes": "x" * 200 + "…", "count": 2},
+        {"version": "v2"},
+    ]
+    assert [it.id for it in fleet.history(command="purge")] == [purge.id]
+
+
 def test_logs_of_a_task_names_its_worker_if_asked_for_another(sqlite_cluster):
     sqlite_cluster.node(handlers={"job": {"run": ["echo", "hi"]}}, instance={"queues": ["jobs"]})
     task = sqlite_cluster.fleet.submit("job", queue="jobs")

@@ -93,10 +93,11 @@ def make_app(
         try:
             if operation.query:
                 return await operation.serve(caller, parse_query(caller.request, operation.query))
+            for name in caller.request.query_params if operation.method == "POST" else ():
+                fix = f"put {name!r:.60} in the body" if operation.body else "leave it out"
+                raise UsageError(f"this route takes no query: {fix}")
             if not (struct := operation.body):
                 return await operation.serve(caller)
-            for name in caller.request.query_params:
-                raise UsageError(f"this route takes no query: put {name!r:.60} in the body")
             body = await read_body(caller.request)
             return await operation.serve(
                 caller, await workers.call(lambda: parse_body(body, struct))

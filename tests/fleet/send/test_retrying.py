@@ -9,7 +9,7 @@ from distrib.fleet.store import topics
 from distrib.registry.store import Draft
 from support.cluster import gated
 from support.configs import write_toml
-from support.nodes import deploy, statuses
+from support.nodes import catch_up, deploy, statuses, succeed
 from support.waiting import wait_for
 
 
@@ -142,3 +142,41 @@ def test_a_sender_with_no_key_is_told_so(sqlite_cluster, failed):
     done = sqlite_cluster.cli("retry", failed.id, cwd="/", env={"DISTRIB_URL": sqlite_cluster.url})
     assert done.returncode == 2
     assert "set security.signing_key" in done.stderr
+
+
+def test_a_retry_runs_nothing_on_a_node_that_has_caught_up(sqlite_cluster):
+    _, away = sqlite_cluster.nodes(2, HANDLERS)
+    away.stop()
+    first = deploy(sqlite_cluster, "v1", to=away.id, ttl=0.5)
+    wait_for(lambda: statuses(first)[away.id] == "expired")
+    catch_up(away.start())
+    succeed(sqlite_cluster.fleet.retry(first.id))
+    assert away.lines() == ["v1"]
+
+
+def test_a_retry_leaves_the_first_queued_until_a_newer_command_replaces_both(sqlite_cluster):
+    _, failing, away = sqlite_cluster.nodes(3, HANDLERS)
+    fail_on(failing)
+    away.stop()
+    first = deploy(sqlite_cluster, "v1")
+    wait_for(lambda: statuses(first) == {"web-1": "ok", "web-2": "failed", "web-3": "queued"})
+    mend(failing)
+    succeed(sqlite_cluster.fleet.retry(first.id))
+    assert (statuses(first)[away.id], first.report().retained) == ("queued", True)
+    deploy(sqlite_cluster, "v2")
+    assert (statuses(first)[away.id], first.report().retained) == ("cancelled", False)
+
+
+def test_a_failed_retry_brings_no_old_release_back_while_the_first_still_runs(sqlite_cluster):
+    fleet, failing = sqlite_cluster.fleet, sqlite_cluster.node("web-1", HANDLERS)
+    slow = sqlite_cluster.node("web-2", {"deploy": gated(args={"version": {}})})
+    slow.open_gate()
+    succeed(deploy(sqlite_cluster, "v1"))
+    slow.close_gate()
+    fail_on(failing)
+    first = deploy(sqlite_cluster, "v2")
+    wait_for(lambda: statuses(first) == {"web-1": "failed", "web-2": "running"})
+    assert fleet.retry(first.id).wait(30).exit_code == 1
+    slow.open_gate()
+    wait_for(lambda: not fleet.store.retained.on_trial())
+    assert [it.args for it in fleet.retained()] == [{"version": "v2"}]

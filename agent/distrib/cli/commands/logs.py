@@ -18,7 +18,7 @@ def command(command_id: str, node: str | None, follow: bool, as_json: bool) -> N
     broadcast = open_fleet().find(command_id)
     from distrib.cli.output.logs import LinePrinter
 
+    printer = LinePrinter(broadcast, node, as_json)
     with suppress(KeyboardInterrupt):
-        broadcast.wait(
-            None if follow else _PATIENCE, progress=LinePrinter(broadcast, node, as_json).show
-        )
+        broadcast.wait(None if follow else _PATIENCE, progress=printer.show)
+    printer.show_rest()

@@ -1,5 +1,7 @@
 """Prints a command's output as it comes, each line under its node's name."""
 
+from collections.abc import Iterable
+
 import click
 from msgspec.structs import replace
 
@@ -8,6 +10,7 @@ from distrib.common.durations import local_time
 from distrib.common.text import grouped, list_names, printable
 from distrib.fleet.model.reports import Report
 from distrib.fleet.watch.broadcast import Broadcast
+from distrib.fleet.watch.logs import Line
 
 
 class LinePrinter:
@@ -25,7 +28,13 @@ class LinePrinter:
 
     def show(self, report: Report) -> None:
         self._announce_running(report)
-        for instance, text in self._reader.read(report):
+        self._print(self._reader.read(report))
+
+    def show_rest(self) -> None:
+        self._print(self._reader.rest())
+
+    def _print(self, lines: Iterable[Line]) -> None:
+        for instance, text in lines:
             if self._as_json:
                 print_json({"instance": instance, "text": text})
             else:

@@ -169,7 +169,9 @@ class Lanes(Part):
         """Returns a result if it must not start."""
         delivery, repeatable = runnable.delivery, runnable.handler.repeatable
         if delivery.command and delivery.command.retain:
-            attempted, _ = self._journal.applied(delivery.name)
+            attempted, succeeded = self._journal.applied(delivery.name)
+            if 0 < delivery.command.first_due == succeeded == attempted:
+                return Result(delivery.instance, "ok", "It had caught up, and ran nothing again.\n")
             if runnable.due < attempted or (runnable.due == attempted and not repeatable):
                 return delivery.result("cancelled", "this node has run a newer one")
         entry = JournalEntry(delivery.journal_name, delivery.id, runnable.due, None, repeatable)

@@ -32,7 +32,7 @@ def gather_facts(store: FleetStore, record: Record) -> Facts:
         facts.ahead = _ahead_in_inboxes(store, facts)
     if command.retain and command.kind == "broadcast":
         current = store.retained.in_slot_of(command)
-        facts.retained = current is not None and current.command.id == command.id
+        facts.retained = current is not None and current.command.first_id == command.first_id
     return facts
 
 

@@ -7,10 +7,14 @@ trial: if it fails everywhere, the command that it replaced returns.
 from collections.abc import Sequence
 
 from distrib.errors import RegisterError, UsageError
+from distrib.fleet.control.chains import read_chain
 from distrib.fleet.control.facts import gather_some
+from distrib.fleet.model.commands import Command
 from distrib.fleet.model.instances import Instance
+from distrib.fleet.model.records import Record
 from distrib.fleet.model.reports import result_of
 from distrib.fleet.model.requests import Request
+from distrib.fleet.model.results import Result
 from distrib.fleet.store import FleetStore
 from distrib.fleet.store.retained import as_retained, slot
 from distrib.registry.store import Message
@@ -23,18 +27,22 @@ def retain_after_rollout(store: FleetStore, command_id: str) -> None:
     """Unless a newer command has taken its slot meanwhile."""
     while held := store.retained.held(command_id):
         replaced = store.retained.row(slot(held.command.handler, held.command.selector))
-        if (old := as_retained(replaced)) and old.command.due >= held.command.due:
+        old, new = as_retained(replaced), held.command
+        # A retry has the first command's due time, and a later id.
+        if old and (old.command.due, old.command.id) >= (new.due, new.id):
             return
         if store.retained.install(held, replaced):
-            retire(store, replaced, command_id)
+            retire(store, replaced, new)
             return
 
 
-def retire(store: FleetStore, replaced: Message | None, successor: str) -> None:
-    """Cancel a replaced command where it has not started."""
+def retire(store: FleetStore, replaced: Message | None, successor: Command) -> None:
+    """Cancel a replaced command where it has not started, unless `successor` is its retry."""
+    if not (old := as_retained(replaced)) or old.command.first_id == successor.first_id:
+        return
     try:
-        if (old := as_retained(replaced)) and (record := store.broadcasts.find(old.command.id)):
-            store.messages.withdraw(record, "cancelled", f"replaced by {successor}")
+        for record in _chain_of(store, old.command.id):
+            store.messages.withdraw(record, "cancelled", f"replaced by {successor.id}")
     except RegisterError:
         pass  # at worst those nodes run both, in order
 
@@ -61,16 +69,23 @@ def judge_trial(store: FleetStore, command_id: str) -> None:
 
 def _verdict(store: FleetStore, command_id: str) -> bool | None:
     """Whether it stays. None until it has succeeded somewhere, or failed on all that can answer."""
-    record = store.broadcasts.find(command_id)
-    if not record or store.results.succeeded(command_id, limit=1):
+    chain = _chain_of(store, command_id)
+    if not chain or any(store.results.succeeded(it.command.id, limit=1) for it in chain):
         return True
-    facts = gather_some(store, record, record.targets)
-    results = [result_of(target, facts) for target in record.targets]
+    latest: dict[str, Result] = {}
+    for record in chain:
+        facts = gather_some(store, record, record.targets)
+        latest |= {target: result_of(target, facts) for target in record.targets}
+    results = latest.values()
     if any(it.awaited or it.status in ("ok", "running") for it in results):
         return None
     if any(it.status in _FAILURES for it in results):
         return False
     return None if any(it.pending for it in results) else True
+
+
+def _chain_of(store: FleetStore, command_id: str) -> list[Record]:
+    return read_chain(store, record) if (record := store.broadcasts.find(command_id)) else []
 
 
 def check_not_narrowed(store: FleetStore, request: Request, targets: Sequence[Instance]) -> None:

@@ -36,7 +36,7 @@ class Tallier:
             if number == _PAGE or entry.reports >= _REPORTED:
                 self.after = command_id
                 break
-        if entry.counted or entry.failures:
+        if entry.counted or entry.failures or entry.has_success:
             alerts = list(entry.alerts.values())
             ledger.close(totals, self._is_bulk, entry.counted, entry.failures, alerts)
         return len(entry.counted)
@@ -52,6 +52,7 @@ class _Entry:
         self.failures: dict[str, int] = {}
         self.alerts: dict[Series, Alert] = {}
         self.reports = 0
+        self.has_success = False
 
     def add(self, command_id: str, opening: Opening | None, tally: Tally) -> None:
         if opening is None or not opening.expected:
@@ -66,8 +67,14 @@ class _Entry:
             tally.answered >= opening.expected
             or self._now >= opening.expires
             or (tally.ok < tally.answered and not is_known)
+            or (tally.ok and not is_known and self._would_recover(opening.series, at))
         ):
             self._add_reported(command_id, opening.series, is_known, at)
+
+    def _would_recover(self, series: Series, at: int) -> bool:
+        """If so, it is worth a report before all results are in: a target may have left."""
+        total = self._totals.get(series)
+        return total is not None and total.is_failing and at > total.failed_at
 
     def _add_reported(self, command_id: str, series: Series, is_known: bool, at: int) -> None:
         self.reports += 1
@@ -80,8 +87,9 @@ class _Entry:
             self._note_failure(command_id, series, at + _TIE_BREAK)
         if _is_over(report):
             statuses = Counter[str](it.status for it in report.results.values())
-            total = self._count(command_id, series, statuses)
-            total.succeeded_at = max(total.succeeded_at, at if report.ok else 0)
+            self._count(command_id, series, statuses)
+        if report.ok and at > (total := self._total(series)).succeeded_at:
+            total.succeeded_at, self.has_success = at, True
 
     def _note_failure(self, command_id: str, series: Series, at: int) -> None:
         total = self._total(series)

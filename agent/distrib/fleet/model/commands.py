@@ -62,6 +62,11 @@ class Command(Struct, omit_defaults=True):
         return max(self.sent, self.not_before)
 
     @property
+    def first_id(self) -> str:
+        """Equal for a command and its retries."""
+        return self.retry_of or self.id
+
+    @property
     def is_task(self) -> bool:
         return self.kind == "queue"
 

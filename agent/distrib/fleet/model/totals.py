@@ -26,7 +26,8 @@ class Opening(Struct, array_like=True):
     #: How many results it will have.
     expected: int
     expires: int
-    #: For a schedule's run. The runs of one tick count as one, whichever ends last.
+    #: What orders it in its series, if not its end: a schedule's tick, or a broadcast's due time.
+    #: Otherwise a node that answers late would make an old success hide a new failure.
     tick: int = 0
     #: Whether it is a failure even if all its results are ok.
     is_partial: bool = False
@@ -61,9 +62,8 @@ def opening_of(record: Record) -> Opening:
     if command.kind == "local":
         origin = "schedule" if record.schedule else "node"
     series = Series(command.handler, origin, record.schedule)
-    return Opening(
-        series, len(record.addressees), command.expires, record.tick, bool(record.left_out)
-    )
+    tick = command.due if origin == "broadcast" else record.tick
+    return Opening(series, len(record.addressees), command.expires, tick, bool(record.left_out))
 
 
 def has_failed(report: Report) -> bool:

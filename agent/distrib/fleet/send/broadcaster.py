@@ -54,7 +54,7 @@ class Broadcaster:
                 raise type(error)(f"{error}. Nothing was sent") from None
             if sent := self._commit([parcel], live, within):
                 if sent[0].id == parcel.record.command.id:
-                    retire(self._store, parcel.replaced, sent[0].id)
+                    retire(self._store, parcel.replaced, parcel.record.command)
                 return sent[0]
         raise RegisterError("other senders keep replacing this command. Nothing was sent")
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from distrib.common.durations import micros
 from distrib.common.text import did_you_mean
 from distrib.errors import NotFoundError, UsageError
+from distrib.fleet.control.chains import read_chain
 from distrib.fleet.control.rollouts import Rollout
 from distrib.fleet.model import plans
 from distrib.fleet.model.instances import Instance
@@ -14,7 +15,6 @@ from distrib.fleet.model.records import Record
 from distrib.fleet.model.reports import Report
 from distrib.fleet.model.results import Result
 from distrib.fleet.model.selector import glob_matcher, make_selector
-from distrib.fleet.send.retrying import read_chain
 from distrib.fleet.store import FleetStore
 from distrib.fleet.watch.broadcast import Broadcast
 

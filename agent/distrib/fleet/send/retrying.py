@@ -1,15 +1,12 @@
-"""Sends a command again to the targets on which it has not ended ok.
-
-The retries of one command form a chain, under the idempotency keys `retry/<id>/1`, `/2` and so on.
-So a retry knows what the earlier ones have done, and two at the same moment send only one.
-"""
+"""Sends a command again to the targets on which it has not ended ok."""
 
 from collections.abc import Callable
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from distrib.common.text import counted
 from distrib.errors import NoTargetsError, UsageError
+from distrib.fleet.control.chains import read_chain, retry_key
 from distrib.fleet.model.commands import Command, read_command
 from distrib.fleet.model.plans import Pace, Plan
 from distrib.fleet.model.records import Record
@@ -50,7 +47,6 @@ def plan_retry(
         if store.now() >= record.command.expires:
             store.messages.withdraw(record, "expired", EXPIRED)
     has_succeeded = any(it.status == "ok" for it in results.values())
-    root = command.retry_of or command.id
     request = Request(
         command.handler,
         command.args,
@@ -59,27 +55,11 @@ def plan_retry(
         pace=_pace(first.plan, has_succeeded) if first.plan else None,
         queue=command.queue or None,
         scope=command.scope,
-        retry=Retry(root, command.first_due or command.due, sorted(targets), unknown),
+        retry=Retry(command.first_id, command.first_due or command.due, sorted(targets), unknown),
     )
-    return RetryOrder(request, _key(root, last.attempt + 1), is_signed, last.command)
-
-
-def _key(root: str, number: int) -> str:
-    return f"retry/{root}/{number}"
-
-
-def read_chain(store: FleetStore, record: Record) -> list[Record]:
-    """A command and its retries, from the oldest that is still in the history."""
-    root = record.command.retry_of or record.command.id
-    chain = [it] if (it := store.broadcasts.find(root)) else []
-    for number in count(1):
-        receipt = store.broadcasts.receipt(_key(root, number))
-        found = receipt and store.broadcasts.find(receipt.id)
-        if found and found.command.retry_of == root:
-            chain.append(found)
-        elif number > record.attempt:
-            break
-    return chain or [record]
+    return RetryOrder(
+        request, retry_key(command.first_id, last.attempt + 1), is_signed, last.command
+    )
 
 
 def _authentic(

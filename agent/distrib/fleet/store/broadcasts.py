@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,7 +30,7 @@ from distrib.registry.store import Draft, Message
 _RECORD_BYTES = 32 * limits.BODY_BYTES
 #: Larger records are fetched one by one, so that a page stays small.
 _PAGED_BYTES = 64 * 1024
-_SHOWN = 10
+_SHOWN, _SHOWN_CHARACTERS = 10, 200
 #: A search looks at so many records in one query. Its pages grow to the second size.
 _WINDOW, _LARGEST_PAGE = 20_000, 400
 
@@ -233,12 +234,26 @@ def _route(parcel: Parcel, body: bytes) -> tuple[list[str], Wake]:
 
 
 def record_draft(record: Record, brief: bool = False) -> Draft:
-    """A brief one leaves out the arguments, and all but the start of a scope."""
+    """A brief one has only the start of the arguments, and of a scope."""
     command, scope = record.command, record.command.scope
     if brief:
         shown = scope and Scope(scope.tags[:_SHOWN], scope.urls[:_SHOWN])
-        record = replace(record, command=replace(command, args={}, scope=shown))
+        record = replace(
+            record, command=replace(command, args=_shortened(command.args), scope=shown)
+        )
     # A rollout is kept with the broadcasts: an agent of 0.1.0 ends one whose record is elsewhere.
     topic = topics.PURGES if scope and not record.plan else topics.BROADCASTS
     body = msgspec.json.encode(record)
     return Draft([topic], command.id, body, expires_at=command.keep_until, touched_at=command.sent)
+
+
+def _shortened(args: Mapping[str, Any]) -> dict[str, Any]:
+    if len(msgspec.json.encode(args)) <= commands.INLINE_BYTES:
+        return dict(args)
+    shown = {_cut(name): _cut(value) for name, value in islice(args.items(), _SHOWN)}
+    return shown | ({"…": f"{len(args) - _SHOWN} more"} if len(args) > _SHOWN else {})
+
+
+def _cut(value: Any) -> Any:
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return value if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"

@@ -29,6 +29,8 @@ from distrib.fleet.store.broadcasts import RecordPage
 from distrib.registry.messages.keys import first_key_at
 
 _PURGES_SHOWN = 5
+#: What the page calls a purge, and so what people search for.
+_PURGE = "purge"
 
 
 class Deed(Struct):
@@ -42,7 +44,7 @@ class Deed(Struct):
 class Entry(Struct):
     id: str
     command: str
-    #: Empty if they are too large for the record. For a purge: its first `tags` and `urls`.
+    #: Large ones are cut, and end in `…`. For a purge: its first `tags` and `urls`.
     args: dict[str, Any]
     #: A user, or the source of a run that a node gave itself, such as `on_join` or `schedule`.
     sender: str
@@ -78,6 +80,12 @@ class Filters(Struct):
     #: Which commands the reader may see.
     allows: Callable[[str], bool] = lambda command: True
 
+    def __post_init__(self) -> None:
+        # As a form sends its empty fields.
+        self.command, self.sender, self.before = (
+            it or None for it in (self.command, self.sender, self.before)
+        )
+
 
 class HistoryPage(NamedTuple):
     entries: list[Entry]
@@ -109,12 +117,12 @@ def _candidates(store: FleetStore, filters: Filters) -> Iterator[tuple[str, Reco
     """Newest first. An id without a record says how far the search has come."""
     if filters.failed:
         return _matching(store, filters, _failure_pages(store, filters.before))
-    mention = {"sender": filters.sender, "handler": filters.command}
 
     def search(purges: bool) -> Iterator[tuple[str, Record | None]]:
+        mention = {"sender": filters.sender, "handler": None if purges else filters.command}
         return _matching(store, filters, store.broadcasts.search(mention, filters.before, purges))
 
-    purges = search(True) if filters.command in (None, CLEAR_CACHE) else iter(())
+    purges = search(True) if filters.command in (None, CLEAR_CACHE, _PURGE) else iter(())
     if not (filters.command or filters.sender):  # a flood of purges must not hide everything else
         newest = _matching(store, filters, store.broadcasts.search({}, None, True))
         shown = islice((it for it in newest if it[1]), _PURGES_SHOWN)
@@ -147,7 +155,7 @@ def _matching(
             command = record.command
             if (
                 filters.allows(command.handler)
-                and filters.command in (None, command.handler)
+                and filters.command in (None, command.handler, command.scope and _PURGE)
                 and filters.sender in (None, command.sender)
                 and (not node or node in record.targets or command.id in ran)
             ):

@@ -75,15 +75,15 @@ class _Stream:
         self.started, self.seen, self.is_complete = started, 0, False
         self.version: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
+        self.unfinished = ""
 
     def add(self, start: int, data: bytes, is_last: bool) -> list[str]:
         text = f"\n{GAP}\n" if start > self.seen else ""
         text += self._decoder.decode(data[max(self.seen - start, 0) :], is_last)
         self.seen, self.is_complete = max(self.seen, start + len(data)), is_last
-        *lines, self._unfinished = (self._unfinished + text).split("\n")
-        if self._unfinished and (is_last or len(self._unfinished) > _LONGEST_LINE):
-            lines, self._unfinished = [*lines, self._unfinished], ""
+        *lines, self.unfinished = (self.unfinished + text).split("\n")
+        if self.unfinished and (is_last or len(self.unfinished) > _LONGEST_LINE):
+            lines, self.unfinished = [*lines, self.unfinished], ""
         return lines[1:] if lines[:2] == ["", GAP] else lines
 
 
@@ -109,6 +109,13 @@ class LogReader:
             if not result.pending and result.instance not in self._ended:
                 self._ended.add(result.instance)
                 yield from (Line(result.instance, it) for it in self._finish(result))
+
+    def rest(self) -> Iterator[Line]:
+        """For a reader that stops early: the lines that running nodes have not ended yet."""
+        for name, stream in self._streams.items():
+            if text := stream.unfinished:
+                stream.unfinished = ""
+                yield Line(name, text)
 
     def _add(self, name: str, tail: Tail) -> Iterator[Line]:
         if self._streams[name].started != tail.started:  # another attempt
