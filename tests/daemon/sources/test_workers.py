@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from support.cluster import gated
+from support.cluster import appends, gated
 from support.processes import is_running
 from support.waiting import wait_for
 from support.workers import let_pass, outcome, result, submit, worker
@@ -154,3 +154,26 @@ def test_tasks_that_wait_for_a_lane_hold_up_no_others(sqlite_cluster):
     assert len(node.lines("gate")) == 1
     node.open_gate()
     assert {outcome(it) for it in reports} == {(node.id, "ok")}
+
+
+def test_a_lanes_backlog_of_tasks_holds_up_no_broadcast_in_that_lane(sqlite_cluster):
+    handlers = {"job": gated(lane="app"), "deploy": appends("deploy", "gate", lane="app")}
+    node = worker(sqlite_cluster, instance={"concurrency": 3}, **handlers)
+    tasks = sqlite_cluster.fleet.submit_many("job", [{}] * 5, queue="jobs")
+    node.wait_at_gate()
+    sqlite_cluster.fleet.broadcast("deploy")
+    assert sqlite_cluster.fleet.broadcast("clearCache").wait(30).ok  # so it has read the deploy
+    node.open_gate()
+    assert {outcome(it) for it in tasks} == {(node.id, "ok")}
+    assert node.lines("gate").index("deploy") == 1
+
+
+def test_a_task_that_waits_for_a_broadcasts_lane_holds_up_no_other(sqlite_cluster):
+    handlers = {"deploy": gated(lane="app"), "job": appends(lane="app"), "mail": {"run": ["true"]}}
+    node = worker(sqlite_cluster, instance={"heartbeat": 60}, **handlers)
+    sqlite_cluster.fleet.broadcast("deploy")
+    node.wait_at_gate()
+    waiting = submit(sqlite_cluster)
+    assert outcome(submit(sqlite_cluster, "mail")) == (node.id, "ok")
+    node.open_gate()
+    assert outcome(waiting) == (node.id, "ok")

@@ -77,6 +77,9 @@ class Lanes(Part):
     def add(self, runnable: Runnable, lane: str) -> None:
         self._waiting.setdefault(lane, OrderedDict())[runnable.delivery] = runnable
 
+    def is_busy(self, lane: str) -> bool:
+        return lane in self.executions or bool(self._waiting.get(lane))
+
     def withdraw(self, delivery: Delivery) -> bool:
         """Take back one that has not started."""
         return any(queue.pop(delivery, None) for queue in self._waiting.values())

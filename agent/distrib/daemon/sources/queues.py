@@ -11,6 +11,7 @@ from distrib.common.durations import micros
 from distrib.daemon.pipeline.delivery import Answered, Delivery, Runnable, Source, Verdict
 from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.daemon.sources.batch import TaskBatch
+from distrib.daemon.sources.busy_lanes import MOST_PASSED, BusyLanes
 from distrib.fleet.control.outages import GAP
 from distrib.fleet.model.commands import BURST_WINDOW, KILL_HINT, TASK_HINT, TASKS_HINT
 from distrib.registry.store import Message
@@ -18,8 +19,6 @@ from distrib.registry.store import Message
 #: After losing a race, a worker picks among this many more, so that workers fall out of step.
 _SPREAD = 16
 _LONGEST_BACKOFF = 300
-#: A worker looks past this many tasks of a queue that wait for their lanes, or this much of them.
-_MOST_IN_LANES, _MOST_BULK = 100, 4 * 1024 * 1024
 
 
 class QueueSource(Source):
@@ -32,9 +31,8 @@ class QueueSource(Source):
         #: The tasks that are in the pipeline, and those of them that have no result yet.
         self._held: dict[str, Verdict] = {}
         self._active: dict[str, Delivery] = {}
-        #: Of those, the ones whose handlers name a lane. Each lane runs only one at a time.
-        self._lanes: dict[Delivery, str] = {}
         self._batch = TaskBatch(pipeline, self._admit)
+        self._busy_lanes = BusyLanes(pipeline)
         #: The running tasks whose lease has run out, and that another worker has taken.
         self._overtaken: set[Delivery] = set()
         #: The failed attempts that go back into their queues, each for this many seconds.
@@ -49,8 +47,7 @@ class QueueSource(Source):
 
     @property
     def _room(self) -> int:
-        waiting = len(self._lanes) - len(set(self._lanes.values()))
-        return self._me.settings.concurrency - len(self._active) + waiting
+        return self._me.settings.concurrency - len(self._active)
 
     @property
     def has_unstored(self) -> bool:
@@ -62,7 +59,7 @@ class QueueSource(Source):
             return 0
         if self._batch.ends_at < math.inf or self._room <= 0:
             return self._batch.ends_at
-        return max(self._take_at, self._resting_until)
+        return max(0 if self._busy_lanes.has_freed_one else self._take_at, self._resting_until)
 
     def on_hint(self, hint: bytes) -> None:
         if hint in (TASK_HINT, KILL_HINT):
@@ -88,8 +85,7 @@ class QueueSource(Source):
         self._batch.end()
         for delivery in list(self._active.values()):
             if self._pipeline.lanes.withdraw(delivery):
-                del self._held[delivery.id]
-                self._deactivate(delivery)
+                del self._held[delivery.id], self._active[delivery.id]
                 if self._is_reserved(delivery):
                     self._batch.end(delivery.message)
         self._take_at = 0
@@ -118,6 +114,7 @@ class QueueSource(Source):
             self._recall()
         self._was_away = self._was_rewound = self._recall_due = self._is_new = False
         self._refused.clear()
+        self._busy_lanes.names.clear()
         self.on_register_poll()
 
     def _finds_shared_backlog(self) -> bool:
@@ -201,13 +198,13 @@ class QueueSource(Source):
         queues = self._me.settings.queues
         is_in_burst = time.monotonic() < self._burst_ends
         take_at = self._burst_ends if is_in_burst else math.inf
+        self._take_at = 0  # until it has been through all queues
+        self._busy_lanes.awaited.clear()
         self._turns += 1  # so that a long queue starves no other
         for number in range(len(queues)):
             if self._room <= 0 or self._batch.waiting:
                 return
             queue = queues[(self._turns + number) % len(queues)]
-            if self._lanes and self._is_held_up(queue):
-                continue
             began = self._store.now()  # a task may become ready between the two reads
             if not self._take_from(queue):
                 take_at = 0
@@ -217,16 +214,11 @@ class QueueSource(Source):
                 take_at = min(take_at, time.monotonic() + (ready_at - self._store.now()) / 1e6)
         self._take_at = take_at
 
-    def _is_held_up(self, queue: str) -> bool:
-        bulks = [it.bulk for it in self._lanes if it.queue == queue]
-        most = self._me.settings.concurrency + _MOST_IN_LANES
-        return len(bulks) >= most or (len(bulks) > 1 and sum(bulks) >= _MOST_BULK)
-
     def _take_from(self, queue: str) -> bool:
         """Returns whether it has left no task that is ready."""
         size = max(self._room, self._batch.size())
         wanted = size + max(_SPREAD, size) * self._lost_a_race
-        ready = list(islice(self._ready(queue, wanted), wanted))
+        ready = list(islice(self._startable(queue, wanted), wanted))
         start = random.randint(0, max(len(ready) - size, 0))
         found = [Delivery(self, it, self._me.id, queue) for it in ready[start : start + size]]
         self._lost_a_race = False
@@ -240,9 +232,16 @@ class QueueSource(Source):
                 if isinstance(verdict, Runnable) and delivery.ready_at > self._store.now():
                     # Its row came early.
                     self._store.messages.release(delivery.message, delivery.ready_at)
-                else:
+                elif not (isinstance(verdict, Runnable) and self._busy_lanes.holds_back(delivery)):
                     self._accept(verdict)
         return len(taken) == len(ready) < wanted and not self._lost_a_race
+
+    def _startable(self, queue: str, wanted: int) -> Iterator[Message]:
+        if not self._busy_lanes.may_hold_back():
+            return self._ready(queue, wanted)
+        tasks = islice(self._ready(queue, most := wanted + MOST_PASSED), most)
+        held_back = self._busy_lanes.holds_back
+        return (it for it in tasks if not held_back(Delivery(self, it, self._me.id, queue)))
 
     def _ready(self, queue: str, wanted: int) -> Iterator[Message]:
         size, after = wanted + len(self._active) + 1, ""
@@ -286,15 +285,8 @@ class QueueSource(Source):
     def _accept(self, verdict: Verdict) -> None:
         self._held[verdict.delivery.id] = verdict
         self._active[verdict.delivery.id] = verdict.delivery
-        if isinstance(verdict, Runnable) and verdict.handler.lane:
-            self._lanes[verdict.delivery] = verdict.handler.lane
         # Tasks have no order among them, so each has a lane of its own unless its handler has one.
         self._pipeline.enter(verdict, default_lane=f"task {verdict.delivery.id}")
-
-    def _deactivate(self, delivery: Delivery) -> None:
-        self._active.pop(delivery.id, None)
-        if self._lanes.pop(delivery, None):
-            self._take_at = 0  # its queue may have been held up
 
     def claim(self, runnable: Runnable, now: int) -> bool:
         delivery = runnable.delivery
@@ -304,7 +296,7 @@ class QueueSource(Source):
 
     def finish(self, answered: Answered) -> None:
         delivery, runnable = answered.delivery, answered.runnable
-        self._deactivate(delivery)
+        del self._active[delivery.id]
         self._batch.note_finish()
         if self._is_reserved(delivery):
             delivery.message.attempts = 1
@@ -352,7 +344,7 @@ class QueueSource(Source):
 
     def forget(self, delivery: Delivery, is_settled: bool) -> None:
         self._held.pop(delivery.id, None)
-        self._deactivate(delivery)
+        self._active.pop(delivery.id, None)
         self._overtaken.discard(delivery)
         if not is_settled:
             self._note_loss(delivery.message)
