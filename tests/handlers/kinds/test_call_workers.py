@@ -424,13 +424,20 @@ def test_a_run_that_gets_no_thread_fails_and_frees_its_lane(sqlite_cluster):
 
 
 def test_context_variables_last_for_one_run_unless_an_import_has_set_them(tmp_path, caller):
-    write(tmp_path / "money.py", "import decimal\ndecimal.getcontext().rounding = 'ROUND_HALF_UP'")
-    write(tmp_path / "state.py", "import contextvars\nuser = contextvars.ContextVar('user')")
-    code = (
-        "import decimal, state; print(state.user.get('nobody')); state.user.set('ann');"
-        "price = decimal.Decimal(1) / 8; import money; print(round(price, 2))"
+    module = (
+        "from contextvars import ContextVar\nuser, shop = map(ContextVar, 'us')\nshop.set('hats')"
     )
-    assert caller.settled(code) == "nobody\n0.13"
+    write(tmp_path / "state.py", module)
+    code = "from state import *; print(shop.get(), user.get('nobody')); user.set('ann')"
+    assert caller.settled(code) == "hats nobody"
+
+
+def test_decimals_follow_what_an_import_has_set_and_not_an_earlier_run(tmp_path, caller):
+    write(tmp_path / "money.py", "import decimal\ndecimal.getcontext().rounding = 'ROUND_HALF_UP'")
+    pid = caller.pid("import decimal; decimal.getcontext().prec = 1; import colorsys")
+    code = "import decimal; price = decimal.Decimal(1) / 8; import money; print(round(price, 2))"
+    assert caller.ask(code) == ("0.13", pid)
+    assert caller.ask(code)[0] == "0.13"
 
 
 def test_what_a_run_logs_through_a_queue_is_its_own_output(tmp_path, node):
@@ -442,11 +449,13 @@ class Slow(logging.Handler):
         time.sleep(0.02)
         print(record.getMessage())
 
-logging.getLogger().addHandler(logging.handlers.QueueHandler(records := queue.SimpleQueue()))
+logging.getLogger().addHandler(logging.handlers.QueueHandler(records := queue.Queue(2)))
 logging.handlers.QueueListener(records, Slow()).start()
 """
     write(tmp_path / "tasks.py", TASKS + listening)
     caller = Caller(node)
     outputs = [caller.run(f"logging.error('run {n}')").output.splitlines() for n in range(3)]
+    assert caller.run("for _ in range(6): records.put(logging.makeLogRecord({}))").status == "ok"
     pid = str(caller.pid())
     assert [set(it) for it in outputs] == [{f"run {n}", pid} for n in range(3)]
+    assert "last words" in caller.run("logging.error('last words'); 1 / 0").output.splitlines()

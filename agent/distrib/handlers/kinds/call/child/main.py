@@ -46,10 +46,12 @@ def main() -> None:
         except Exception as error:
             _fail(answer, "failed", _print_traceback(error))
             sys.exit(1)  # the cause may be a broken connection that the module keeps
+        finally:
+            if reuse:
+                reuse.flush_logs()
         if not (reuse and reuse.is_possible()):
             return
         close_old_connections()
-        reuse.flush_logs()
         sys.stdout.flush()
         sys.stderr.flush()
         os.write(bell, b"!")

@@ -12,10 +12,10 @@ import signal
 import sys
 import threading
 from collections.abc import Mapping
-from contextvars import Context, ContextVar, copy_context
-from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from .imports import LateImports
+from .listeners import find_listeners, flush
 from .sources import Sources
 from .watches import Watches
 
@@ -32,7 +32,7 @@ class Reuse:
         self._pid = os.getpid()
         self._memory = os.open("/proc/self/statm", os.O_RDONLY)
         self._most_pages = 0
-        self._set_by_imports: dict[ContextVar[Any], Any] = {}
+        self._listeners: list[Any] = []
         self.sources = Sources(Watches(libc), python, cwd)
 
     def begin_run(self) -> None:
@@ -40,39 +40,23 @@ class Reuse:
             self.sources.loading = False
             self._threads = {it for it in threading.enumerate() if it.daemon}
             self._threads.add(threading.current_thread())
-            self._listeners = _log_listeners()
+            self._listeners = find_listeners()
             self._before = _surroundings()
-            self._hook_imports()
-        while self._set_by_imports:
-            variable, value = self._set_by_imports.popitem()
-            variable.set(value)
+            self._imports = LateImports()
+        self._imports.carry_over()
         self._variables = dict(_variables())  # each run has some of its own
 
-    def _hook_imports(self) -> None:
-        """Each run has its own context variables. But a module is imported only once, so what it
-        sets must outlast the run that imports it, as `decimal`'s rounding does."""
-        original = SourceFileLoader.exec_module
-
-        def exec_module(loader: SourceFileLoader, module: Any) -> None:
-            before = copy_context()
-            original(loader, module)
-            self._set_by_imports.update(_changed(before, copy_context()))
-
-        SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
-
     def flush_logs(self) -> None:
-        """What a run has logged through a queue belongs to its own output."""
         for listener in self._listeners:
-            if listener._thread in self._threads and listener._thread.is_alive():
-                self._threads.remove(listener._thread)
-                listener.stop()
-                listener.start()
-                self._threads.add(listener._thread)
+            self._threads.discard(listener._thread)
+            flush(listener)
+            self._threads.add(listener._thread)
 
     def is_possible(self) -> bool:
         """After a run."""
         return (
             self.sources.reusable
+            and not self._imports.have_changed_decimal
             and os.getpid() == self._pid
             and _surroundings() == self._before
             and _variables() == self._variables
@@ -86,23 +70,6 @@ class Reuse:
         pages = int(os.pread(self._memory, 100, 0).split()[1])
         self._most_pages = self._most_pages or pages + max(pages, _LEAST_GROWTH)
         return pages > self._most_pages
-
-
-def _changed(before: Context, after: Context) -> dict[ContextVar[Any], Any]:
-    # The decimal module's context is changed in place, so it always counts.
-    return {
-        variable: value
-        for variable, value in after.items()
-        if before.get(variable) is not value or type(value).__module__ == "decimal"
-    }
-
-
-def _log_listeners() -> list[Any]:
-    handlers = sys.modules.get("logging.handlers")
-    owners = (
-        getattr(getattr(it, "_target", None), "__self__", None) for it in threading.enumerate()
-    )
-    return [it for it in owners if handlers and isinstance(it, handlers.QueueListener)]
 
 
 def _surroundings() -> object:
