@@ -141,7 +141,7 @@ class EntryTable:
                 # As a plain dict: an OrderedDict would hash its keys, and they may have changed.
                 for entry in list(dict.values(self.entries)):
                     if not slots.isdisjoint(entry.slots):
-                        entry.expires = 0
+                        entry.expires, entry.was_read = 0, False
                 for slot in slots:
                     self._in_use[slot] = False
 

@@ -113,7 +113,7 @@ def test_an_enum_names_a_queue_and_what_would_arrive_changed_is_refused(cluster)
     for args, queue, problem in [
         ({}, None, "a queue name is text"),
         ("a=1", "jobs", "a mapping"),
-        ({"data": [b"hello"]}, "jobs", "holds bytes"),
+        ({"data": [{b"hello"}]}, "jobs", "holds bytes"),
     ]:
         with pytest.raises(UsageError, match=problem):
             fleet.submit("job", args, queue=queue)

@@ -32,3 +32,14 @@ def test_a_success_ends_a_failure_without_waiting_for_a_node_that_has_left(sqlit
     wait_for(lambda: (it := total(sqlite_cluster)) and it.is_failing)
     assert gone.id in fleet.broadcast("exit", {"code": 0}).targets
     wait_for(lambda: not total(sqlite_cluster).is_failing)
+
+
+def test_a_delayed_command_that_fails_early_hides_no_later_success(sqlite_cluster):
+    fleet, (present, gone) = sqlite_cluster.fleet, sqlite_cluster.nodes(2, EXITS)
+    gone.stop()
+    fleet.broadcast("exit", {"code": 0}, to=gone.id, delay="1h")
+    fleet.forget(gone.id)
+    failed_at = wait_for(lambda: (it := total(sqlite_cluster)) and it.failed_at)
+    wait_for(lambda: fleet.store.now() > failed_at)
+    fleet.broadcast("exit", {"code": 0}, to=present.id)
+    wait_for(lambda: not total(sqlite_cluster).is_failing)

@@ -72,11 +72,10 @@ def _verdict(store: FleetStore, command_id: str) -> bool | None:
     chain = _chain_of(store, command_id)
     if not chain or any(store.results.succeeded(it.command.id, limit=1) for it in chain):
         return True
-    latest: dict[str, Result] = {}
+    results: list[Result] = []
     for record in chain:
         facts = gather_some(store, record, record.targets)
-        latest |= {target: result_of(target, facts) for target in record.targets}
-    results = latest.values()
+        results += (result_of(target, facts) for target in record.targets)
     if any(it.awaited or it.status in ("ok", "running") for it in results):
         return None
     if any(it.status in _FAILURES for it in results):

@@ -60,6 +60,8 @@ class _Entry:
             return
         is_known = command_id in self._known_failures
         at = opening.tick or tally.last_at or self._now
+        if opening.series.origin == "broadcast":  # a delayed one can end before it is due
+            at = min(at, self._now)
         if tally.ok == tally.answered >= opening.expected and not opening.is_partial:
             total = self._count(command_id, opening.series, Counter(ok=tally.ok))
             total.succeeded_at = max(total.succeeded_at, at)

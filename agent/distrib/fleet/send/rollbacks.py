@@ -4,7 +4,7 @@ A rollback sends no purge, so this process drops such values itself when the tra
 """
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import sqlalchemy as sa
 
@@ -21,17 +21,19 @@ def purge_here_at_end(scope: Scope, within: Any) -> None:
     if not isinstance(connection, sa.Connection):
         return
     if connection not in _scopes:
-        sa.event.listen(connection, "rollback_savepoint", _purge_here)
-        sa.event.listen(connection, "rollback", _end)
-        sa.event.listen(connection, "commit", _end)  # which may fail
-    _scopes.setdefault(connection, []).append(scope)
+        scopes = _scopes[connection] = list[Scope]()
+
+        def end(*_: object) -> None:
+            _purge_here(scopes)
+            scopes.clear()
+
+        sa.event.listen(connection, "rollback_savepoint", lambda *_: _purge_here(scopes))
+        sa.event.listen(connection, "rollback", end)
+        sa.event.listen(connection, "commit", end)  # which may fail
+        finalize(connection, end)  # the pool rolls back a connection that is just dropped
+    _scopes[connection].append(scope)
 
 
-def _purge_here(connection: sa.Connection, *_: object) -> None:
-    for scope in _scopes[connection]:
+def _purge_here(scopes: list[Scope]) -> None:
+    for scope in scopes:
         purge_process(scope.tags, scope.urls)
-
-
-def _end(connection: sa.Connection) -> None:
-    _purge_here(connection)
-    _scopes[connection].clear()

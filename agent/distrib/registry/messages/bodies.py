@@ -1,6 +1,7 @@
 """Message bodies: JSON within the limits."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ from distrib.errors import UsageError
 
 #: What decoding can raise, given a body that anybody may have written.
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_BYTES = (bytes, bytearray, memoryview)
 
 
 def encode_body(value: Any, what: str = "the message") -> bytes:
@@ -68,10 +70,14 @@ def check_body(value: Any, what: str, depth: int = 1) -> None:
         for item in value.values() if isinstance(value, dict) else value:
             if not isinstance(item, str | int):
                 check_body(item, what, depth + 1)
-    elif isinstance(value, float) and not math.isfinite(value):
-        raise UsageError(f"{what} holds {value}, which JSON cannot")
-    elif isinstance(value, bytes | bytearray | memoryview):  # they would arrive as base64
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise UsageError(f"{what} holds {value}, which JSON cannot")
+    elif isinstance(value, _BYTES):  # they would arrive as base64
         raise UsageError(f"{what} holds bytes, which JSON cannot: decode them, or use base64")
+    elif not isinstance(value, str | int | None):  # such as a set or a dataclass
+        with suppress(TypeError, RecursionError):  # encoding it says what is wrong
+            check_body(msgspec.to_builtins(value, builtin_types=_BYTES), what, depth)
 
 
 def _too_deep(what: str) -> UsageError:

@@ -67,6 +67,11 @@ class Borrower:
 
     def _check(self, within: Any) -> None:
         """A statement that fails would abort the application's transaction, so none is risked."""
+        if not (isinstance(within, sa.Connection) or hasattr(within, "cursor")):
+            raise UsageError(
+                "within takes a SQLAlchemy Session or Connection, or a driver's connection, "
+                f"not {type(within).__name__}"
+            )
         raw = getattr(within, "connection", None) or within  # Django's is a proxy for many
         raw = getattr(raw, "dbapi_connection", raw)
         with suppress(TypeError):
@@ -76,11 +81,6 @@ class Borrower:
             driver = within.dialect.name
         else:
             driver = getattr(within, "vendor", "") or str(type(within).__mro__)
-        if not (isinstance(within, sa.Connection) or hasattr(within, "cursor")):
-            raise UsageError(
-                "within takes a SQLAlchemy Session or Connection, or a driver's connection, "
-                f"not {type(within).__name__}"
-            )
         is_same_kind = any(it in driver.lower() for it in _DRIVERS[self._kind])
         if not (is_same_kind and self._is_ours(_ask(within, _IDENTITY[self._kind]))):
             raise UsageError(
