@@ -2,6 +2,7 @@
 
 from distrib.config.settings import Table
 from distrib.handlers import HandlerTable, Host
+from support.waiting import wait_for
 
 
 class Node:
@@ -23,7 +24,9 @@ class Node:
         return self.table(**keys)["clearCache"].check()
 
     def sweep(self):
-        self.host.sweeper.close()
+        # `close` waits only so long, and on a busy machine a sweep gets little of the CPU.
+        sweeper = self.host.sweeper
+        wait_for(lambda: sweeper.close() or not sweeper._thread, timeout=300)
 
 
 def fill(folder, *names):
