@@ -5,6 +5,7 @@ import subprocess
 import pytest
 import sqlalchemy as sa
 
+from distrib.fleet.setup import initialise
 from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.link import link_class
 from support.cluster import DISTRIB
@@ -153,3 +154,8 @@ def test_the_demo_passes_and_leaves_nothing_behind(tmp_path):
     assert "web-3 200" in done.stdout
     assert "web-3  $13 uncached" in done.stdout
     assert os.listdir(tmp_path) == []
+
+
+def test_init_takes_the_url_of_a_config_in_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("DISTRIB_CONFIG_TOML", 'register.url = "sqlite:///other.db"')
+    assert initialise(str(tmp_path / "distrib.toml"), None)[1] == str(tmp_path / "other.db")

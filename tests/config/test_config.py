@@ -135,3 +135,25 @@ def test_a_fleet_works_on_files_saved_by_windows(sqlite_cluster):
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     node.start()
     assert cluster.json("broadcast", "check", "--where", "city=São Paulo")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'register.url_file = "postgresql://u:SECRET@db/x"',
+        f'security.signing_key = "{"SECRET":A<43}="',
+    ],
+)
+def test_a_secret_in_place_of_a_path_is_not_shown(tmp_path, text):
+    with pytest.raises(ConfigError, match="must be") as refusal:
+        load(tmp_path, text)
+    assert "SECRET" not in str(refusal.value)
+
+
+def test_variables_that_were_made_from_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"URL": "sqlite:///a.db", "INSTANCE": "web-1", "CONFIG_TOML": "instance.ttl = 60"}
+    for name, value in given.items():
+        monkeypatch.setenv(f"DISTRIB_{name}", f"\ufeff{value}\r\n")
+    config = Config()
+    assert (config.url, config.instance_id, config.instance.ttl) == ("sqlite:///a.db", "web-1", 60)

@@ -154,3 +154,17 @@ def test_the_units_capabilities_and_mounts_count(roots_cache):
         assert problems(sandbox.pid) == ["handlers"]
     finally:
         sandbox.destroy()
+
+
+def test_a_wrong_alert_is_found_on_a_node_with_no_handlers(sqlite_cluster):
+    env = {"DISTRIB_CONFIG_TOML": 'alerts.on_failur = { run = ["true"] }'}
+    assert "on_failur" in doctor(sqlite_cluster, env=env)["handlers"]
+
+
+def test_a_config_from_the_environment_is_checked_as_another_user(
+    sqlite_cluster, other_user, public_folder
+):
+    toml = 'handlers.clearCache.run = ["/no/such/program"]'
+    env = {"DISTRIB_URL": sqlite_cluster.url, "DISTRIB_CONFIG_TOML": toml}
+    problems = doctor(sqlite_cluster, "--user", other_user.pw_name, env=env, cwd=public_folder)
+    assert "/no/such/program" in problems["handlers"]

@@ -100,7 +100,7 @@ def test_as_pid_1_it_reaps_orphans_reloads_and_drains(start, postgres_cluster):
 
     slow = fleet.broadcast("slow")
     wait_for(lambda: slow.report().results["web-1"].status == "running")
-    container.init.send_signal(signal.SIGTERM)
+    os.killpg(os.getpgid(container.init.pid), signal.SIGTERM)  # the agent must get it only once
     wait_for(lambda: '"stopping"' in container.log.read_text())
     (container.volume / "go").touch()
     assert container.process.wait(30) == 0

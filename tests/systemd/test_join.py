@@ -74,6 +74,7 @@ def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
         ('clear = ["/var/cache/missing"]', "", "does not exist"),
         ('clear = ["/srv"]', "", "root owns /srv"),
         ('run = ["true"]\nuser = "www-data"', "", "remove `user`"),
+        ('run = ["true"]\n[register]\nwakeup = "of"', "", "register.wakeup must be"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(machine, join, handler, more, cause):
@@ -95,6 +96,23 @@ def test_a_bad_config_leaves_the_running_agent_alone(machine, join):
     error = machine.run("distrib join", check=False).stderr
     assert "run (in /etc/distrib/conf.d/a.toml)" in error
     assert "memory (in /etc/distrib/conf.d/b.toml)" in error
+    assert machine.show("MainPID") == pid
+
+
+def test_a_private_file_stays_private_and_a_replaced_one_is_kept(machine, join):
+    copy = "/etc/distrib/conf.d/a.toml"
+    machine.write("/root/a.toml", 'handlers.first.run = ["true"]')
+    machine.run(f"chmod 600 /root/a.toml; {join} --handlers /root/a.toml")
+    for text in "a typo", 'handlers.second.run = ["true"]':
+        machine.write("/root/b/a.toml", text)
+        machine.run("distrib join --handlers /root/b/a.toml", check=text != "a typo")
+        assert set(machine.run(f"stat -c %G:%a {copy}*").stdout.split()) == {"distrib:640"}
+    assert "second" in machine.path(copy).read_text()
+    assert "first" in machine.path(f"{copy}.old").read_text()
+
+    pid = machine.show("MainPID")
+    error = machine.run(f"chgrp root {copy}; distrib join", check=False).stderr
+    assert f"distrib cannot read {copy}" in error
     assert machine.show("MainPID") == pid
 
 

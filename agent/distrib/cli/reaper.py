@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
-#: A terminal's signals have this code. They reach the whole process group, and so the child too.
+#: A terminal's signals have this code. They reach the whole process group.
 _SI_KERNEL = 0x80
 
 
@@ -17,12 +17,18 @@ def fork_under_reaper() -> None:
     """
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    # A signal to our whole group would reach the child twice, and a second TERM ends its drain.
+    # Only on a terminal does it stay in that group, which is the one in the foreground.
+    shares_group = os.isatty(0)
     if not (child := os.fork()):
+        if not shares_group:
+            os.setpgid(0, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         return
     while True:
         received = signal.sigwaitinfo(awaited)
-        if received.si_signo in _PASSED_ON and received.si_code != _SI_KERNEL:
+        has_reached_child = shares_group and received.si_code == _SI_KERNEL
+        if received.si_signo in _PASSED_ON and not has_reached_child:
             os.kill(child, received.si_signo)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:

@@ -240,6 +240,8 @@ class Table:
         if kind == Key:
             if not (isinstance(value, str) and value.strip()):
                 raise UsageError("must be a key's line or its file's path, in quotes and not empty")
+            if re.fullmatch(r"\s*[\w+/-]{43}=\s*", value):  # an error about a file would show it
+                raise UsageError("must be the key's whole line, from `distrib-` on")
             is_text = re.match(r"\s*distrib-\w+-key\s", value)
             return KeyText(value) if is_text else self._scalar(value, Path)
         if kind == bool | Path:
@@ -247,6 +249,8 @@ class Table:
         if kind is Path:
             if not isinstance(value, str) or not value.strip() or "\0" in value:
                 raise UsageError("must be a path in quotes, and not empty")
+            if "://" in value:  # not quoted, since it may hold a password
+                raise UsageError("must be a file's path, not a URL")
             return self.folder / os.path.expanduser(value)
         if get_origin(kind) is Literal and value not in get_args(kind):
             raise UsageError(f"must be one of {', '.join(map(repr, get_args(kind)))}")

@@ -41,7 +41,7 @@ def examine(path: str | None, user: str | None = None) -> Iterator[Finding]:
             "config", f"{config.path} is valid" if config.path else "from the environment alone"
         )
     yield from check_key_files(config)
-    if config.handlers or config.schedule or config.security.trusted_keys:
+    if config.handlers or config.schedule or config.alerts or config.security.trusted_keys:
         yield from check_node_as(service, config) if service else check_node(config)
     else:
         yield ok("handlers", "none are configured, as on a sender")

@@ -32,20 +32,22 @@ def check_key_files(config: Config) -> Iterator[Finding]:
     for secret, holds in ((key, "a private key"), (config.register.url_file, "the database's URL")):
         if secret and _mode(secret) & stat.S_IROTH:
             yield problem("keys", f"every user can read {secret}, {holds}", _chmod("o-rwx", secret))
-    for file in _deciding_files(config):
+    for file in deciding_files(config):
         if file.suffix == ".toml" and _mode(file) & stat.S_IROTH and _holds_private_key(file):
             yield problem(
-                "keys", f"every user can read {file}, a private key", _chmod("o-rwx", file)
+                "keys",
+                f"every user can read {file}, a private key",
+                "move the key into a file of its own, of mode 600",
             )
     if config.path and _holds_password(config) and _mode(config.path) & stat.S_IROTH:
         message = f"every user can read {config.path}, and register.url holds a password"
         yield note("keys", message, "move the URL to a register.url_file of mode 600")
-    for path in dict.fromkeys(filter(None, [key, *_deciding_files(config)])):
+    for path in dict.fromkeys(filter(None, [key, *deciding_files(config)])):
         if _mode(path) & stat.S_IWOTH:
             yield problem("keys", f"every user can change {path}", _chmod("o-w", path))
 
 
-def _deciding_files(config: Config) -> Iterator[Path]:
+def deciding_files(config: Config) -> Iterator[Path]:
     if config.path:
         yield from (config.path, config.folder / "conf.d", *config.folder.glob("conf.d/*.toml"))
     yield from (it for it in config.security.trusted_keys if isinstance(it, Path))

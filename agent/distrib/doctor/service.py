@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from distrib.config import SYSTEM_FILE, Config
+from distrib.config import OVERRIDES, SYSTEM_FILE, Config
 from distrib.doctor.findings import Finding, note, problem
 from distrib.doctor.needs import Needs
 from distrib.doctor.node import check_node
@@ -41,8 +43,10 @@ def find_service(config: Config, user: str | None) -> Service | None:
         if os.geteuid() not in (0, uid):
             raise UsageError(f"only root can check as {user}")
         return None if uid == os.geteuid() else Service(user)
-    if config.path != SYSTEM_FILE:
-        return None
+    return find_unit() if config.path == SYSTEM_FILE else None
+
+
+def find_unit() -> Service | None:
     try:
         argv = ["systemctl", "show", f"--property={_PROPERTIES}", "distrib.service"]
         return parse_unit(subprocess.run(argv, capture_output=True, text=True, timeout=10).stdout)
@@ -85,9 +89,15 @@ def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
         if service.is_unit:
             env["STATE_DIRECTORY"] = "/var/lib/distrib"
             env[SOCKET_VARIABLE] = service.clear_socket
+        else:
+            env |= {it: os.environ[it] for it in (*OVERRIDES, "XDG_STATE_HOME") if it in os.environ}
         argv = [*_become(service), sys.executable, "-I", "-m", "distrib.doctor.node"]
         done = subprocess.run(
-            [*argv, str(config.path)], env=env, cwd="/", capture_output=True, timeout=_TIMEOUT
+            [*argv, str(config.path or "")],
+            env=env,
+            cwd="/" if config.path else config.folder,
+            capture_output=True,
+            timeout=_TIMEOUT,
         )
         if done.returncode == 0:
             found = msgspec.json.decode(done.stdout, type=list[Finding])
@@ -132,9 +142,18 @@ def _polkit_allows(pid: int, verb: str, unit: str) -> bool:
         return False
 
 
+def can_read(service: Service, path: Path) -> bool:
+    """For root to ask."""
+    argv = [*_become(replace(service, pid=0)), "test", "-r", str(path)]
+    return subprocess.run(argv).returncode == 0
+
+
+def primary_gid(service: Service) -> int:
+    return _gid(service.group) if service.group else passwd_entry(service.user).pw_gid
+
+
 def _become(service: Service) -> list[str]:
-    account = passwd_entry(service.user)
-    gid = _gid(service.group) if service.group else account.pw_gid
+    account, gid = passwd_entry(service.user), primary_gid(service)
     groups = {*os.getgrouplist(account.pw_name, gid), *map(_gid, service.groups)}
     argv = ["nsenter", f"--target={service.pid}", "--mount"] if service.pid else []
     argv += ["setpriv", f"--reuid={account.pw_uid}", f"--regid={gid}"]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from distrib.config import LOCAL_FILE, Config, bare_url
+from distrib.config import LOCAL_FILE, Config, bare_url, environment_url
 from distrib.errors import ConfigError, UsageError
 from distrib.fleet.model.signing import Signer, generate_keys
 from distrib.registry.sql.connections.address import Address
@@ -44,7 +44,7 @@ def initialise(path: str | None, url: str | None) -> tuple[list[Path], str]:
                 raise UsageError(f"{file} exists with another URL: change it there, without --url")
             Address.from_config(config)  # its error names where the URL was set
             url = config.url
-        chosen = url or os.environ.get("DISTRIB_URL") or _SQLITE
+        chosen = url or environment_url() or _SQLITE
         address = Address(chosen, file.parent.absolute())
         migrate(chosen, file.parent.absolute())  # first, so that a wrong URL is not written down
         created = _write_config(file, chosen, address) if is_new else []

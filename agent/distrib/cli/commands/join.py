@@ -35,7 +35,8 @@ def command(
     from distrib.config import SYSTEM_FILE, Config
     from distrib.daemon.node.readiness import wait_until_ready
 
-    url = sys.stdin.readline() if url == "-" else url
+    if url == "-":
+        url = click.prompt("URL", hide_input=True) if sys.stdin.isatty() else sys.stdin.readline()
     for path in configure(
         Joining(url, trust, list(handlers), name, parse_pairs(labels), ephemeral)
     ):

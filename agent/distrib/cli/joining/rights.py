@@ -84,7 +84,11 @@ def _group_for(folder: Path, uid: int) -> str | None:
     except FileNotFoundError:
         raise ConfigError(f"{folder} does not exist: create it first") from None
     if found.st_uid != uid and found.st_gid and found.st_mode & stat.S_IWGRP:
-        return grp.getgrgid(found.st_gid).gr_name
+        try:
+            return grp.getgrgid(found.st_gid).gr_name
+        except KeyError:
+            fix = f"groupadd --gid {found.st_gid} NAME"
+            raise ConfigError(f"the group of {folder} has no name: run `{fix}`") from None
     return None
 
 
