@@ -37,6 +37,7 @@ sub vcl_synth {
 
 # Bans test only what is stored here, so Varnish can apply them in the background.
 sub vcl_backend_response {
+    # Make tags from other headers here, as in: set beresp.http.Cache-Tag = beresp.http.X-Tags;
     std.collect(beresp.http.Cache-Tag);
     std.collect(beresp.http.Surrogate-Key);
     set beresp.http.Distrib-Tags = beresp.http.Cache-Tag + " " + beresp.http.Surrogate-Key;

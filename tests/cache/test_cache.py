@@ -30,6 +30,8 @@ def missing(cache):
     [
         ({"tags": ["menu"]}, {"a"}),
         ({"tags": ["product:2", "unknown"]}, {"b"}),
+        ({"tags": ["menu,product:2"]}, {"a", "b"}),
+        ({"urls": ["/*é"]}, {"page", "other"}),
         ({"tags": ["/café"]}, {"page"}),
         ({"urls": ["https://shop.example/caf%C3%A9?x=1#top"]}, {"page"}),
         ({"urls": ["HTTP://shop.example"]}, {"other"}),

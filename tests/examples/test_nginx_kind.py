@@ -30,6 +30,7 @@ PURGES = [
     ("/caf%c3%a9", ["caf%C3%A9"]),
     ("/a%20b", ["a%20b"]),
     ("/blog/*", ["blog/1", "blog/2"]),
+    *((it, ["blog/1", "blog/2"]) for it in ("/blog/**", "/blog/*.png", "/blog/.*")),
     ("/nowhere", []),
 ]
 
@@ -290,6 +291,7 @@ def test_a_folder_that_is_no_cache_is_named(tmp_path, handler, purge):
         ("$host$request_uri$cookie_a", "loose"),
         ("$host$uri", "loose"),
         ("$http_accept$request_uri", "opaque"),
+        ("$host$cookie_session$request_uri", "opaque"),
         ("v1/$host$request_uri", "opaque"),
         ("$cookie_a", "opaque"),
     ],
@@ -312,6 +314,8 @@ PASS = "proxy_cache a; proxy_pass http://app;"
         (f"location /a {{ if ($arg_b) {{ rewrite ^ /b; }} }} location / {{ {PASS} }}", "opaque"),
         (f"location /a {{ try_files $uri /index.php; }} location / {{ {PASS} }}", "opaque"),
         (f"error_page 404 = /index.php; location / {{ {PASS} }}", "opaque"),
+        (f"location /files/ {{ internal; {PASS} }}", "opaque"),
+        (f"location / {{ set $args ''; {PASS} }}", "opaque"),
         ("location ^~ /app/ { proxy_cache a; proxy_pass http://app/; }", "opaque"),
         ("location / { proxy_cache $zone; proxy_pass $upstream; }", "opaque"),
         (f"location / {{ proxy_cache_key $made_elsewhere; {PASS} }}", "opaque"),
@@ -328,3 +332,23 @@ def test_the_config_tells_the_form(tmp_path, server, form):
         f"proxy_cache_path /c/proxy keys_zone=a:1m; server {{ {server} }}"
     )
     assert configured_form(tmp_path / "nginx.conf", Path("/c")) == form
+
+
+@pytest.mark.parametrize("end", ["", ":"])
+def test_the_default_key_of_an_upstream_on_a_unix_socket(site, origin, handler, purge, end):
+    socket_path, folder = site.folder / "app.sock", site.folder / "pages"
+    site.start_nginx(
+        http=f"""proxy_cache_path {folder} keys_zone=z:1m;
+        server {{
+            listen 127.0.0.1:{site.port}; proxy_cache z; proxy_cache_valid 200 1h;
+            location / {{ proxy_pass http://unix:{socket_path}{end}; }}
+        }}
+        server {{
+            listen unix:{socket_path};
+            location / {{ proxy_pass http://127.0.0.1:{origin.port}; }}
+        }}"""
+    )
+    assert (site.page("p/4"), site.page("p/42")) == ("old", "old")
+    origin.version = "new"
+    assert purge(handler(nginx=str(folder), again_after=0), urls=["/p/4"]).status == "ok"
+    assert (site.page("p/4"), site.page("p/42")) == ("new", "old")

@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from support.nodes import catch_up
+from support.nodes import catch_up, succeed
 from support.waiting import wait_for
 
 
@@ -47,6 +47,19 @@ def test_a_stop_waits_for_it(site, node):
     assert node.stop() == 0
     end_helpers(children)
     assert site.page("slow") == "new"
+
+
+def test_the_first_whole_clear_after_a_restart_is_repeated_too(site, origin, node):
+    assert node.stop() == 0
+    catch_up(node.start())
+
+    def clear_meanwhile():
+        origin.version, origin.before_answer = "newer", lambda: None
+        succeed(node.cluster.fleet.broadcast("clearCache"))
+
+    origin.before_answer = clear_meanwhile
+    assert site.page("other") == "new"
+    wait_for(lambda: site.page("other") == "newer")
 
 
 def test_after_a_crash_the_next_agent_clears_the_cache(site, node):

@@ -10,7 +10,18 @@ from support.configs import EXAMPLES
 from support.waiting import wait_for
 
 ODD_TAG = r'a"b\c.*|(x)&&{y}'
-PAGES = ["", "p/4", "p/42", "s?q=a+b", "s?q=c", "caf%C3%A9", "blog/1", "blog/2", "x" * 2000]
+PAGES = [
+    "",
+    "p/4",
+    "p/42",
+    "s?q=a+b",
+    "s?q=c",
+    "caf%C3%A9",
+    "%83%41",
+    "blog/1",
+    "blog/2",
+    "x" * 2000,
+]
 
 
 def test_a_purge_bans_its_objects_and_no_others(site, origin, handler, purge):
@@ -31,8 +42,10 @@ def test_a_purge_bans_its_objects_and_no_others(site, origin, handler, purge):
         return [page for page in PAGES if site.page(page) == origin.version]
 
     assert refreshed(["product:4"]) == refreshed(["été"]) == ["p/4"]
+    assert refreshed(["product:4,product:42"]) == ["p/4", "p/42"]
+    assert refreshed(urls=["/%83%41"]) == ["%83%41"]
     assert refreshed([ODD_TAG]) == ["p/42"]
-    assert refreshed([".*", "x || obj.status != 0", '"', "\\"], ["/.*x", "/p/4 && a"]) == []
+    assert refreshed([".*", "x || obj.status != 0", '"', "\\"], ["/.+x", "/p/4 && a"]) == []
     assert refreshed([*(f"product:{n}" for n in range(100, 10_099)), "menu"]) == ["p/4", "p/42"]
     assert refreshed(urls=["https://shop.example", "/p/4#top"]) == ["", "p/4"]
     assert refreshed(urls=["/s?q=a%20b", "/café"]) == ["s?q=a+b", "caf%C3%A9"]

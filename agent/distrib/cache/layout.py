@@ -51,10 +51,12 @@ def entry_slots(tags: Tags) -> tuple[int, ...]:
 
 def purged_slots(tags: Tags, urls: Tags) -> set[int]:
     """With neither tags nor URLs, it is everything."""
-    slots = set(map(_slot, listed(tags)))
+    names = listed(tags)
+    names += [word for it in names for word in it.replace(",", " ").split() if word != it]
+    slots = set(map(_slot, names))
     for url in listed(urls):
         path = _ORIGIN.sub("", url)
-        slots.add(ALL_PATHS if url.endswith("*") else _slot("/" + path.removeprefix("/")))
+        slots.add(ALL_PATHS if "*" in url else _slot("/" + path.removeprefix("/")))
     return slots or {EVERYTHING}
 
 

@@ -157,6 +157,7 @@ class Handler:
         command_id: str,
         scope: Scope = EVERYTHING,
         alert: bytes | None = None,
+        is_join: bool = False,
     ) -> Invocation:
         """`args` is what `bind` returned."""
         job = Job(
@@ -167,6 +168,7 @@ class Handler:
             Deadline(self.timeout),
             None if scope.is_everything else scope,
             alert,
+            is_join,
         )
         return Invocation(self._action, job, self._life)
 

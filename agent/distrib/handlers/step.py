@@ -54,6 +54,12 @@ class BoundAction:
         else:
             rest.parse(type(action))
             self.kind, self.action = "", action
+        if self._own.on_purge == "run" and any(
+            it is not self.action for it in self.action.actions()
+        ):
+            raise table.error(
+                "it does not reach the steps: set it on those that need it", "on_purge"
+            )
         #: The last outer context, and this action's within it.
         self._contexts: tuple[Context, Context] | None = None
 

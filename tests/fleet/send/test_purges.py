@@ -50,6 +50,11 @@ def test_a_bad_scope_is_refused(tags, urls, cause):
         make_scope(tags, urls)
 
 
+def test_a_url_without_its_scheme_is_read_both_ways():
+    urls = ("//shop.example/p", "//", "https://shop.example/p")
+    assert make_scope(None, urls[:2]).urls == make_scope(None, urls).urls == urls
+
+
 def test_scopes_that_merge_past_the_limits_widen():
     many = [Scope(tuple(f"{n}.{it}" for it in range(5000))) for n in range(3)]
     assert len(merge(many[:2]).tags) == 10_000

@@ -83,6 +83,7 @@ def test_the_path_is_resolved_on_each_run(node):
         ("a/*.png", ["a", "a/x.png"]),
         ("./a/b/", ["a", "a/b", "a/b/y.png"]),
         ("*.png", []),
+        ("{a,c}/{*.png,d}", ["a", "a/x.png", "c", "c/d"]),
     ],
 )
 def test_keep_matches_relative_paths(node, keep, left):

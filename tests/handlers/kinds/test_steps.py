@@ -1,6 +1,6 @@
 import pytest
 
-from distrib.errors import UsageError
+from distrib.errors import ConfigError, UsageError
 
 
 def test_steps_run_in_order_and_stop_at_a_failure(node):
@@ -46,3 +46,8 @@ def test_a_mismatch_is_rejected_only_while_nothing_has_run(node):
 def test_check_names_the_step(node):
     [problem] = node.handler("steps = [{ run = ['true'] }, { run = ['no-such-one'] }]").check()
     assert problem.startswith("step 2: no-such-one")
+
+
+def test_on_purge_beside_the_steps_is_refused_where_it_would_do_nothing(node):
+    with pytest.raises(ConfigError, match="set it on those that need it"):
+        node.handler("steps = [{ opcache = '/run/php.sock' }]\non_purge = 'run'")

@@ -79,6 +79,7 @@ class Runnable(Struct, eq=False):
     due: int = 0
     scope: Scope = EVERYTHING
     alert: bytes | None = None
+    is_join: bool = False
 
 
 class Answered(Struct, eq=False):

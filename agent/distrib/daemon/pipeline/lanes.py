@@ -129,7 +129,10 @@ class Lanes(Part):
                 _finish(runnable, _result(runnable, PONG, now, 0))
         elif starting:
             scope = merge(it.scope for it in starting) if len(group) > 1 else first.scope
-            invocation = handler.invoke(first.args, starting[-1].delivery.id, scope, first.alert)
+            is_join = first.is_join and len(group) == 1
+            invocation = handler.invoke(
+                first.args, starting[-1].delivery.id, scope, first.alert, is_join
+            )
             execution = self.executions[lane] = Execution(starting, invocation, now)
             self.started += 1
             for tell in self.on_start:

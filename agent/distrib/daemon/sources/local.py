@@ -25,6 +25,8 @@ from distrib.registry.messages.keys import make_key
 
 _LONGEST_PAUSE = 60
 
+JOIN_SENDER = "on_join"
+
 
 class LocalRun(Struct):
     runnable: Runnable
@@ -80,7 +82,10 @@ class LocalSource(Part):
         if message := self.store.broadcasts.commit_local(record, me.incarnation, tick):
             delivery = Delivery(self.inbox, message, me.id, name=handler.name, command=command)
             self.runs[key] = run = LocalRun(
-                Runnable(delivery, handler, bound, retained_due, scope, alert), args
+                Runnable(
+                    delivery, handler, bound, retained_due, scope, alert, sender == JOIN_SENDER
+                ),
+                args,
             )
             self.inbox.accept(run.runnable)
 

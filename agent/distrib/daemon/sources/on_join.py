@@ -3,7 +3,7 @@
 from distrib.daemon.pipeline.delivery import Answered
 from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.daemon.sources.inbox import InboxSource
-from distrib.daemon.sources.local import RetryingSource
+from distrib.daemon.sources.local import JOIN_SENDER, RetryingSource
 from distrib.fleet.store.purges import MISSED, TABLE_SENDER
 
 
@@ -58,7 +58,7 @@ class OnJoinSource(RetryingSource):
             elif result:
                 self.me.problems.set(f"on_join {name}", result.error or result.status)
             elif self.may_start(name):
-                self.start(name, handler, {}, "on_join")
+                self.start(name, handler, {}, JOIN_SENDER)
 
     def waiting_for(self) -> list[str]:
         return [self.me.problems.explain(f"on_join {name}") for name in self.journal.state.owed]

@@ -43,7 +43,11 @@ def make_scope(tags: Names, urls: Names) -> Scope:
     for url in scope.urls:
         if not _URL.match(_check("URL", url, limits.URL_BYTES)):
             raise UsageError(f"{url!r:.60} is no URL: give a path such as /blog/1, or https://…")
-    return scope
+    # //shop.example/p may be a path, or a URL without its scheme.
+    whole = (
+        f"https:{it}" for it in scope.urls if it.startswith("//") and _URL.match(f"https:{it}")
+    )
+    return Scope(scope.tags, tuple(dict.fromkeys([*scope.urls, *whole])))
 
 
 def _listed(names: Names) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Matches `keep` globs one name at a time, so that a walk knows which folders it must enter."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -10,7 +11,7 @@ MATCHED = ()
 
 def parse_globs(patterns: Iterable[str]) -> Globs:
     globs = set()
-    for pattern in patterns:
+    for pattern in (it for given in patterns for it in (given, *_expanded(given))):
         parts = tuple(part for part in pattern.split("/") if part not in ("", "."))
         if not parts or pattern.startswith("/") or ".." in parts:
             raise ValueError(
@@ -18,6 +19,14 @@ def parse_globs(patterns: Iterable[str]) -> Globs:
             )
         globs.add(parts)
     return frozenset(globs)
+
+
+def _expanded(pattern: str) -> list[str]:
+    """Each choice in braces, as a shell has it."""
+    if not (braces := re.search(r"\{([^{}]*,[^{}]*)\}", pattern)):
+        return [pattern]
+    before, after = pattern[: braces.start()], pattern[braces.end() :]
+    return [it for choice in braces[1].split(",") for it in _expanded(before + choice + after)]
 
 
 def advance(globs: Globs, name: str) -> Globs:

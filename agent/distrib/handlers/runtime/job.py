@@ -42,6 +42,8 @@ class Job(Struct, frozen=True):
     scope: Scope | None = None
     #: For an alert, its JSON.
     alert: bytes | None = None
+    #: Whether it runs only because of `on_join`, and for no command.
+    is_join: bool = False
     is_step: bool = False
     family: Family = field(default_factory=Family)
     output: Output = field(default_factory=Output)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from .files import ANY_TAG, Page
-from .urls import END, Url, split, tag_word
+from .urls import END, Url, split, tag_words
 
 #: How a cache's keys hold the URL:
 #: - exact: all of it, and it is plain where it ends;
@@ -20,7 +20,7 @@ _FEW_PREFIXES = 8
 def by_tags(pages: Pages, tags: Sequence[str]) -> set[str]:
     if not tags:
         return set()
-    is_fresh = {ANY_TAG, *(tag_word(tag).decode("latin-1") for tag in tags)}.isdisjoint
+    is_fresh = {ANY_TAG, *(it.decode("latin-1") for it in tag_words(tags))}.isdisjoint
     return {path for path, page in pages.items() if not is_fresh(page.tags)}
 
 

@@ -33,6 +33,7 @@ class PagePurge(NamedTuple):
     again_after: float = 0
     tags: Collection[str] = ()
     urls: Collection[str] = ()
+    is_join: bool = False
 
 
 class PurgeReply(NamedTuple):
@@ -54,7 +55,7 @@ class PagePurger:
             return reply
         is_scoped = bool(request.tags or request.urls)
         # A node that boots clears an empty cache. Doing so again would only cool it.
-        is_boot = not (self._has_purged or is_scoped or reply.removed)
+        is_boot = request.is_join and not (self._has_purged or reply.removed)
         if request.again_after and not is_boot:
             self._again.append((time.monotonic() + request.again_after, request))
         late, self._late_problems, self._has_purged = self._late_problems, [], True

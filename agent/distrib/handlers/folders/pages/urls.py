@@ -4,12 +4,13 @@ Hosts are left out: a key often has the upstream's name, and a site often has se
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 _ORIGIN = re.compile(r"https?://[^/?#]*", re.IGNORECASE)
 # A key's path starts at its first slash, except for those of a scheme or an upstream's socket.
-_BEFORE_PATH = re.compile(rb"(?:[^/]*://(?:unix:[^:]*:)?)?[^/]*")
+_BEFORE_PATH = re.compile(rb"(?:[^/]*://(?:unix:[^:\0]*[:\0]?)?)?[^/]*")
 _SLASHES = re.compile(rb"//+")
 #: What ends a URL in a key: the query, the separator before another variable, or $slice_range.
 END = re.compile(rb"[?& \t|:;,#@$!^*=(\[{]|bytes=|\Z")
@@ -22,13 +23,14 @@ class Url(NamedTuple):
 
 
 def parse_url(text: str) -> Url:
-    """From a path or a whole URL. A trailing * makes it a prefix."""
+    """From a path or a whole URL. A * makes a prefix of what comes before it."""
     text = text.partition("#")[0]
-    is_prefix = text.endswith("*")
+    is_prefix = "*" in text
     if origin := _ORIGIN.match(text):
         text = text[origin.end() :]
     if is_prefix:
-        text = re.sub(r"(%[0-9a-fA-F]?)?\*$", "", text)  # half an escape cannot be decoded
+        # Half an escape cannot be decoded, and the dot may be a regular expression's.
+        text = re.sub(r"(%[0-9a-fA-F]?|\.)?\*.*", "", text)
     return Url(_normalize(b"/" + text.rstrip("?").encode()), is_prefix)
 
 
@@ -44,9 +46,9 @@ def split(target: bytes) -> tuple[bytes, bytes]:
     return target[: end.start()], target[end.start() :]
 
 
-def tag_word(tag: str) -> bytes:
-    """Headers separate tags with spaces and commas, so a tag that holds one is known by a part."""
-    return max(words(tag.encode()), key=len, default=b",")
+def tag_words(tags: Iterable[str]) -> list[bytes]:
+    """Headers separate tags with spaces and commas, and people type several in the same way."""
+    return list(dict.fromkeys(it for tag in tags for it in words(tag.encode()) or [b","]))
 
 
 def words(tags: bytes) -> list[bytes]:

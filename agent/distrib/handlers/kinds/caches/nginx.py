@@ -54,7 +54,7 @@ class Nginx(Action, dict=True):
         for folder, helper in self._helpers.items():
             form, why = self._form(folder) if urls else ("exact", None)
             notes += [why] if why else []
-            asked = str(folder), self.missing_ok, form, self.again_after, tags, urls
+            asked = str(folder), self.missing_ok, form, self.again_after, tags, urls, job.is_join
             replies.append(helper.ask(PagePurge("purge", *asked), job))
         problems = [problem for reply in replies for problem in reply.problems]
         if problems and job.stopped:

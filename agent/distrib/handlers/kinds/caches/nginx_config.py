@@ -80,7 +80,7 @@ def _form(module: str, upstream: str, settings: Settings, is_rewritten: bool) ->
     form = judge(key)
     if form == "opaque" or not follows_rewrites(key):
         return form
-    if is_rewritten:
+    if is_rewritten or "internal" in settings:  # as after X-Accel-Redirect
         return "opaque"
     # `index` may bring a request for /a/ to a location for files, as /a/index.php.
     return form if re.fullmatch(r"/(.*/)?|@.*", location) else "loose"
@@ -95,6 +95,8 @@ def _changes_uri(statement: dict[str, Any]) -> bool:
         return not all(map(_KEEPS_URI.fullmatch, args))
     if name == "error_page":  # with =, the other page answers in this one's place
         return any(it.startswith("=") for it in args) and args[-1].startswith(("/", "$"))
+    if name == "set":
+        return bool(args[0] == "$args")
     if name == "index":
         return str(args[-1]).startswith("/")
     return bool(re.fullmatch(r"\w+_by_lua\w*|js_content|perl", name))

@@ -6,7 +6,9 @@ from distrib.handlers.folders.pages.matching import KeyForm
 from distrib.handlers.folders.pages.urls import END
 
 _URL = re.compile(r"\$(?:(request_uri|request|uri\$is_args\$args|uri\?\$args)|uri|document_uri)\b")
-_MAY_HOLD_A_SLASH = re.compile(r"/|\$(http_(?!host|x_forwarded_)|server_protocol|document_root)")
+_MAY_HOLD_A_SLASH = re.compile(
+    r"/|\$(http_(?!host|x_forwarded_)|cookie_|arg_|args|query_string|server_protocol|document_root)"
+)
 
 
 def judge(key: str) -> KeyForm:

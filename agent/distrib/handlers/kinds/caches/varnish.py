@@ -1,5 +1,7 @@
 """`varnish`: bans objects by URL, by tag or all, through config/examples/varnish.vcl."""
 
+import re
+import string
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -9,7 +11,7 @@ from distrib.config.settings import Duration
 from distrib.errors import UsageError
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.handlers import Action, Context, Job, Outcome
-from distrib.handlers.folders.pages.urls import parse_url, tag_word
+from distrib.handlers.folders.pages.urls import parse_url, tag_words
 from distrib.handlers.kinds.caches.repeating import Repeater
 from distrib.handlers.kinds.http_request import RequestTemplate
 from distrib.handlers.runtime.deadline import Deadline
@@ -23,12 +25,15 @@ _URL_BYTES = 300
 #: Each cached object is tested against each ban, so past this many one for everything is cheaper.
 _MOST_BANS = 64
 _TIMEOUT = 30
+_LETTERS = (string.ascii_letters + string.digits).encode()
+_ESCAPED_LETTER = re.compile(r"%(25)*(3[0-9]|[46][1-9a-f]|[57][0-9a])", re.IGNORECASE)
 _CONFIRMATION = "distrib: ok"
 
 
 class Varnish(Action, dict=True):
     varnish: str
-    again_after: Duration = 3
+    #: Later than an nginx step's, or Varnish could refill from what nginx still holds.
+    again_after: Duration = 4
 
     stops_itself = True
 
@@ -50,7 +55,7 @@ class Varnish(Action, dict=True):
         if outcome.status != "ok":
             return outcome
         # A node that boots starts with a whole clear. Repeating that would only cool the cache.
-        if self.again_after and (job.scope or self._has_run):
+        if self.again_after and (self._has_run or not job.is_join):
             self._repeater.add(job.scope or EVERYTHING, job.context.host)
         late, self._late_errors, self._has_run = self._late_errors, [], True
         if late and job.scope:  # the failure brings a whole clear
@@ -111,7 +116,7 @@ class Varnish(Action, dict=True):
 def _bans(scope: Scope) -> Iterator[str]:
     """Users' text enters only as letters, digits and escapes, so it cannot change a ban."""
     yield _UNMARKED
-    for tags in _alternatives(["".join(map(_literal, tag_word(tag))) for tag in scope.tags]):
+    for tags in _alternatives(["".join(map(_literal, it)) for it in tag_words(scope.tags)]):
         yield rf"obj.http.Distrib-Tags ~ (?:^|[\s,])(?:{tags})(?:$|[\s,])"
     for urls in _alternatives([_url_pattern(url) for url in scope.urls]):
         yield rf"obj.http.Distrib-Urls ~ (?:^|\s)(?:{urls})"
@@ -130,14 +135,16 @@ def _alternatives(patterns: list[str]) -> Iterator[str]:
 
 def _url_pattern(text: str) -> str:
     url = parse_url(text)
-    pattern = "".join(map(_any_spelling, url.target[:_URL_BYTES]))
+    # Letters are rarely escaped, and allowing for it everywhere would make patterns much longer.
+    plain = b"" if _ESCAPED_LETTER.search(text) else _LETTERS
+    pattern = "".join(
+        chr(it) if it in plain else _any_spelling(it) for it in url.target[:_URL_BYTES]
+    )
     is_prefix = url.is_prefix or len(url.target) > _URL_BYTES
     return pattern if is_prefix else rf"{pattern}(?:$|[?&\s])"
 
 
 def _any_spelling(byte: int) -> str:
-    if bytes([byte]).isalnum():
-        return chr(byte)
     if byte == ord("/"):
         return "(?i:/|%(?:25)*2f)+"
     if byte == ord(" "):
