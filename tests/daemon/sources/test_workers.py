@@ -177,3 +177,31 @@ def test_a_task_that_waits_for_a_broadcasts_lane_holds_up_no_other(sqlite_cluste
     assert outcome(submit(sqlite_cluster, "mail")) == (node.id, "ok")
     node.open_gate()
     assert outcome(waiting) == (node.id, "ok")
+
+
+def test_queues_that_share_a_lane_take_turns(sqlite_cluster):
+    instance = {"queues": ["a", "b"], "concurrency": 2, "heartbeat": 60}
+    job = appends("{name}", args={"name": {}}, lane="app")
+    node = worker(sqlite_cluster, start=False, instance=instance, job=job)
+    for name in "ab":
+        sqlite_cluster.fleet.submit_many("job", [{"name": name}] * 4, queue=name)
+    node.start()
+    wait_for(lambda: len(node.lines()) == 8)
+    assert "".join(node.lines()) == "abababab"
+
+
+def test_a_task_takes_its_turn_among_the_broadcasts_of_its_lane(sqlite_cluster):
+    fleet = sqlite_cluster.fleet
+    handlers = {"deploy": gated(lane="app"), "job": appends("task", "gate", lane="app")}
+    node = worker(sqlite_cluster, instance={"concurrency": 2}, mail={"run": ["true"]}, **handlers)
+    for _ in range(2):
+        fleet.broadcast("deploy")
+    node.wait_at_gate()
+    assert fleet.broadcast("clearCache").wait(30).ok  # so it has read both
+    submit(sqlite_cluster)
+    assert outcome(submit(sqlite_cluster, "mail")) == (node.id, "ok")  # and the task
+    last = fleet.broadcast("deploy")
+    assert fleet.broadcast("clearCache").wait(30).ok
+    node.open_gate()
+    assert last.wait(30).ok
+    assert node.lines("gate").index("task") == 2

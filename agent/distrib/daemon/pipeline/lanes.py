@@ -77,8 +77,13 @@ class Lanes(Part):
     def add(self, runnable: Runnable, lane: str) -> None:
         self._waiting.setdefault(lane, OrderedDict())[runnable.delivery] = runnable
 
-    def is_busy(self, lane: str) -> bool:
-        return lane in self.executions or bool(self._waiting.get(lane))
+    def is_closed_to_tasks(self, lane: str) -> bool:
+        """While it is busy. But where broadcasts queue up, one task may join them, or they could
+        keep it out for ever."""
+        execution, waiting = self.executions.get(lane), self._waiting.get(lane)
+        if not (execution and waiting):
+            return bool(execution or waiting)
+        return any(it.delivery.queue for it in (*execution.runnables, *waiting.values()))
 
     def withdraw(self, delivery: Delivery) -> bool:
         """Take back one that has not started."""

@@ -17,17 +17,18 @@ class BusyLanes:
 
     @property
     def has_freed_one(self) -> bool:
-        return not all(map(self._lanes.is_busy, self.awaited))
+        return not all(map(self._lanes.is_closed_to_tasks, self.awaited))
 
     def may_hold_back(self) -> bool:
         return any(
-            it.lane and self._lanes.is_busy(it.lane) for it in self._me.config.handlers.values()
+            it.lane and self._lanes.is_closed_to_tasks(it.lane)
+            for it in self._me.config.handlers.values()
         )
 
     def holds_back(self, task: Delivery) -> bool:
         name = task.name if task.command else self.names.get(task.id) or task.open(self._store).name
         handler = self._me.config.handlers.get(name)
-        if not (handler and handler.lane and self._lanes.is_busy(handler.lane)):
+        if not (handler and handler.lane and self._lanes.is_closed_to_tasks(handler.lane)):
             return False
         self.awaited.add(handler.lane)
         self.names[task.id] = name

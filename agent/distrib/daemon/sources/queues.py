@@ -41,7 +41,7 @@ class QueueSource(Source):
         self._refused: set[int | None] = set()
         self._lost_a_race = self._reread_due = self._was_away = self._was_rewound = False
         self._recall_due = self._is_new = True
-        self._turns = 0
+        self._next_queue = 0
         self._take_at = self._resting_until = self._burst_ends = 0.0
         self._distrust_leases_until = time.monotonic() + self._me.lease
 
@@ -200,13 +200,15 @@ class QueueSource(Source):
         take_at = self._burst_ends if is_in_burst else math.inf
         self._take_at = 0  # until it has been through all queues
         self._busy_lanes.awaited.clear()
-        self._turns += 1  # so that a long queue starves no other
-        for number in range(len(queues)):
+        for number in range(self._next_queue, self._next_queue + len(queues)):
             if self._room <= 0 or self._batch.waiting:
                 return
-            queue = queues[(self._turns + number) % len(queues)]
+            queue, held = queues[number % len(queues)], len(self._held)
             began = self._store.now()  # a task may become ready between the two reads
-            if not self._take_from(queue):
+            is_drained = self._take_from(queue)
+            if len(self._held) > held or self._batch.waiting:
+                self._next_queue = number + 1  # so that a long queue starves no other
+            if not is_drained:
                 take_at = 0
             elif is_in_burst:
                 continue  # it looks again in a moment
