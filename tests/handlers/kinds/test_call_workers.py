@@ -424,20 +424,21 @@ def test_a_run_that_gets_no_thread_fails_and_frees_its_lane(sqlite_cluster):
 
 
 def test_context_variables_last_for_one_run_unless_an_import_has_set_them(tmp_path, caller):
-    module = (
-        "from contextvars import ContextVar\nuser, shop = map(ContextVar, 'us')\nshop.set('hats')"
-    )
+    module = "import contextvars, decimal\nuser, shop = map(contextvars.ContextVar, 'us')\n"
+    module += "shop.set(decimal.Decimal(2))"
     write(tmp_path / "state.py", module)
     code = "from state import *; print(shop.get(), user.get('nobody')); user.set('ann')"
-    assert caller.settled(code) == "hats nobody"
+    assert caller.settled(code) == "2 nobody"
 
 
-def test_decimals_follow_what_an_import_has_set_and_not_an_earlier_run(tmp_path, caller):
+@pytest.mark.parametrize("at_import", ["", "import decimal; decimal.getcontext().Emax = 999"])
+def test_decimals_follow_what_an_import_has_set_and_not_an_earlier_run(tmp_path, caller, at_import):
+    write(tmp_path / "tasks.py", TASKS + at_import)
     write(tmp_path / "money.py", "import decimal\ndecimal.getcontext().rounding = 'ROUND_HALF_UP'")
-    pid = caller.pid("import decimal; decimal.getcontext().prec = 1; import colorsys")
+    caller.pid("import decimal; decimal.getcontext().prec = 1; import colorsys")
     code = "import decimal; price = decimal.Decimal(1) / 8; import money; print(round(price, 2))"
-    assert caller.ask(code) == ("0.13", pid)
-    assert caller.ask(code)[0] == "0.13"
+    assert [caller.ask(code)[0] for _ in range(2)] == ["0.13"] * 2
+    assert caller.settled("import decimal; print(decimal.Decimal(1) / 8)") == "0.125"
 
 
 def test_what_a_run_logs_through_a_queue_is_its_own_output(tmp_path, node):

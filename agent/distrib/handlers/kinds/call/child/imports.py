@@ -21,11 +21,11 @@ class LateImports:
         original = SourceFileLoader.exec_module
 
         def exec_module(loader: SourceFileLoader, module: Any) -> None:
-            changes, before = _decimal_changes(), copy_context()
+            changes, before = decimal_changes(), copy_context()
             original(loader, module)
-            self.have_changed_decimal |= _decimal_changes() != changes
+            self.have_changed_decimal |= decimal_changes() != changes
             for variable, value in copy_context().items():
-                if before.get(variable) is not value and type(value).__module__ != "decimal":
+                if before.get(variable) is not value and variable.name != "decimal_context":
                     self._variables[variable] = value
 
         SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
@@ -37,7 +37,7 @@ class LateImports:
             variable.set(value)
 
 
-def _decimal_changes() -> list[object] | None:
+def decimal_changes() -> list[object] | None:
     """None while the settings are the defaults."""
     decimal: Any = sys.modules.get("decimal")
     if not hasattr(decimal, "getcontext"):

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from .imports import LateImports
+from .imports import LateImports, decimal_changes
 from .listeners import find_listeners, flush
 from .sources import Sources
 from .watches import Watches
@@ -80,7 +80,7 @@ def _surroundings() -> object:
         streams = sys.stdout, sys.stderr, sys.stdout.closed, sys.stderr.closed
     except (OSError, AttributeError):
         return object()  # equal to nothing
-    return places, streams, umask, os.geteuid(), os.getegid(), list(sys.argv)
+    return places, streams, umask, os.geteuid(), os.getegid(), list(sys.argv), decimal_changes()
 
 
 def _variables() -> Mapping[Any, Any]:
