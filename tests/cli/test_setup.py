@@ -156,6 +156,9 @@ def test_the_demo_passes_and_leaves_nothing_behind(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-def test_init_takes_the_url_of_a_config_in_the_environment(tmp_path, monkeypatch):
-    monkeypatch.setenv("DISTRIB_CONFIG_TOML", 'register.url = "sqlite:///other.db"')
+@pytest.mark.parametrize("setting", ['url = "sqlite:///other.db"', 'url_file = "secret"'])
+def test_init_takes_the_url_of_a_config_in_the_environment(tmp_path, monkeypatch, setting):
+    (tmp_path / "secret").write_text("sqlite:///other.db")
+    monkeypatch.setenv("DISTRIB_CONFIG_TOML", f"register.{setting}")
     assert initialise(str(tmp_path / "distrib.toml"), None)[1] == str(tmp_path / "other.db")
+    assert (tmp_path / "signing.key").exists()

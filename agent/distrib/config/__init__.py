@@ -272,10 +272,11 @@ def _variable(name: str) -> str:
     return os.environ.get(name, "").removeprefix("\ufeff")
 
 
-def environment_url() -> str | None:
-    """The URL that the environment sets, in a folder that has no config file yet."""
-    (table := Table({}, Path.cwd())).merge_text(_variable(TOML_VARIABLE), TOML_VARIABLE)
-    return _variable("DISTRIB_URL") or table.parse(Sections, _HOMES).register.url
+def url_in_toml_variable(folder: Path) -> str | None:
+    """For a folder that has no config file yet."""
+    (table := Table({}, folder)).merge_text(_variable(TOML_VARIABLE), TOML_VARIABLE)
+    config = Config.from_mapping(table.data, folder)
+    return config.url if config.register.url or config.register.url_file else None
 
 
 def _as_toml(value: Any) -> Any:

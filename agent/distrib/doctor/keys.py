@@ -49,7 +49,7 @@ def check_key_files(config: Config) -> Iterator[Finding]:
 
 def deciding_files(config: Config) -> Iterator[Path]:
     if config.path:
-        yield from (config.path, config.folder / "conf.d", *config.folder.glob("conf.d/*.toml"))
+        yield from (config.path, config.folder / "conf.d", *config.folder.glob("conf.d/[!.]*.toml"))
     yield from (it for it in config.security.trusted_keys if isinstance(it, Path))
     for table in config.handlers.values():
         own = table.data.get("trusted_keys", [])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from distrib.config import LOCAL_FILE, Config, bare_url, environment_url
+from distrib.config import LOCAL_FILE, TOML_VARIABLE, Config, bare_url, url_in_toml_variable
 from distrib.errors import ConfigError, UsageError
 from distrib.fleet.model.signing import Signer, generate_keys
 from distrib.registry.sql.connections.address import Address
@@ -37,17 +37,19 @@ def initialise(path: str | None, url: str | None) -> tuple[list[Path], str]:
 
     file = Path(path or os.environ.get("DISTRIB_CONFIG") or LOCAL_FILE).expanduser()
     with _alone_in(file.parent):
-        is_new = not os.path.lexists(file)
+        is_new, elsewhere = not os.path.lexists(file), None
         if not is_new:
             config = Config(file)
             if url and bare_url(url) != config.url:
                 raise UsageError(f"{file} exists with another URL: change it there, without --url")
             Address.from_config(config)  # its error names where the URL was set
             url = config.url
-        chosen = url or environment_url() or _SQLITE
+        elif (elsewhere := url_in_toml_variable(file.parent)) and url:
+            raise UsageError(f"{TOML_VARIABLE} names a URL too: leave out --url")
+        chosen = url or elsewhere or os.environ.get("DISTRIB_URL") or _SQLITE
         address = Address(chosen, file.parent.absolute())
         migrate(chosen, file.parent.absolute())  # first, so that a wrong URL is not written down
-        created = _write_config(file, chosen, address) if is_new else []
+        created = _write_config(file, None if elsewhere else chosen, address) if is_new else []
         key = Config(file).security.signing_file
         if key and not key.with_suffix(".pub").exists():
             if key.exists():
@@ -69,10 +71,12 @@ def create_keys(stem: Path) -> tuple[Path, Path, str]:
     return private, public, fingerprint
 
 
-def _write_config(file: Path, url: str, address: Address) -> list[Path]:
+def _write_config(file: Path, url: str | None, address: Address) -> list[Path]:
     created = [file]
     setting = f"url = {json.dumps(url, ensure_ascii=False)}"
-    if address.url.password or address.tls.password:
+    if url is None:
+        setting = f"# The URL is in {TOML_VARIABLE}."
+    elif address.url.password or address.tls.password:
         secret = file.with_name("register.url")
         with open(secret, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as opened:
             opened.write(f"{url}\n")

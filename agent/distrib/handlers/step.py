@@ -55,7 +55,7 @@ class BoundAction:
             rest.parse(type(action))
             self.kind, self.action = "", action
         if self._own.on_purge == "run" and any(
-            it is not self.action for it in self.action.actions()
+            it is not self.action and it.skips_purges for it in self.action.actions()
         ):
             raise table.error(
                 "it does not reach the steps: set it on those that need it", "on_purge"

@@ -83,6 +83,7 @@ def test_the_path_is_resolved_on_each_run(node):
         ("a/*.png", ["a", "a/x.png"]),
         ("./a/b/", ["a", "a/b", "a/b/y.png"]),
         ("*.png", []),
+        ("{,a}/.gitkeep", [".gitkeep", "a", "a/.gitkeep"]),
         ("{a,c}/{*.png,d}", ["a", "a/x.png", "c", "c/d"]),
     ],
 )

@@ -24,7 +24,9 @@ class FileContent(NamedTuple):
 
 def replace_file(path: Path, new: FileContent, undo: ExitStack) -> bool:
     """Returns whether that is a change. A file that was private stays so."""
-    if (old := FileContent.of(path)).data == new.data:
+    old = FileContent.of(path)
+    becomes_private = new.data and old.mode & ~new.mode & stat.S_IROTH
+    if old.data == new.data and not becomes_private:
         return False
     _write(path, new if old.mode & stat.S_IROTH else old._replace(data=new.data))
     undo.callback(_write, path, old)

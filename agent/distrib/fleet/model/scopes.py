@@ -33,7 +33,10 @@ EVERYTHING = Scope()
 
 def make_scope(tags: Names, urls: Names) -> Scope:
     """From what a user has given."""
-    scope = Scope(_listed(tags), _listed(urls))
+    given = _listed(urls)
+    # //shop.example/p may be a path, or a URL without its scheme.
+    whole = (f"https:{it}" for it in given if it.startswith("//") and _URL.match(f"https:{it}"))
+    scope = Scope(_listed(tags), tuple(dict.fromkeys([*given, *whole])))
     if scope.is_everything:
         raise UsageError("a purge needs a tag or a URL. To clear everything, broadcast clearCache")
     if (count := len(scope.tags) + len(scope.urls)) > limits.PURGED:
@@ -43,11 +46,7 @@ def make_scope(tags: Names, urls: Names) -> Scope:
     for url in scope.urls:
         if not _URL.match(_check("URL", url, limits.URL_BYTES)):
             raise UsageError(f"{url!r:.60} is no URL: give a path such as /blog/1, or https://…")
-    # //shop.example/p may be a path, or a URL without its scheme.
-    whole = (
-        f"https:{it}" for it in scope.urls if it.startswith("//") and _URL.match(f"https:{it}")
-    )
-    return Scope(scope.tags, tuple(dict.fromkeys([*scope.urls, *whole])))
+    return scope
 
 
 def _listed(names: Names) -> tuple[str, ...]:

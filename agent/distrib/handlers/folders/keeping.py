@@ -11,14 +11,17 @@ MATCHED = ()
 
 def parse_globs(patterns: Iterable[str]) -> Globs:
     globs = set()
-    for pattern in (it for given in patterns for it in (given, *_expanded(given))):
-        parts = tuple(part for part in pattern.split("/") if part not in ("", "."))
-        if not parts or pattern.startswith("/") or ".." in parts:
+    for pattern in patterns:
+        if not (parts := _parts(pattern)) or pattern.startswith("/") or ".." in parts:
             raise ValueError(
                 f'keep takes paths relative to the folder, such as "img/*.png", not {pattern!r}'
             )
-        globs.add(parts)
+        globs |= {parts, *filter(None, map(_parts, _expanded(pattern)))}
     return frozenset(globs)
+
+
+def _parts(pattern: str) -> tuple[str, ...]:
+    return tuple(part for part in pattern.split("/") if part not in ("", "."))
 
 
 def _expanded(pattern: str) -> list[str]:
