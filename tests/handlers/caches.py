@@ -2,7 +2,6 @@
 
 from distrib.config.settings import Table
 from distrib.handlers import HandlerTable, Host
-from support.waiting import wait_for
 
 
 class Node:
@@ -25,8 +24,8 @@ class Node:
 
     def sweep(self):
         # `close` waits only so long, and on a busy machine a sweep gets little of the CPU.
-        sweeper = self.host.sweeper
-        wait_for(lambda: sweeper.close() or not sweeper._thread, timeout=300)
+        while self.host.sweeper._thread:
+            self.host.sweeper.close()
 
 
 def fill(folder, *names):
