@@ -152,3 +152,23 @@ def test_it_is_retained_for_a_group_that_is_scaled_to_zero(sqlite_cluster, optio
     done = sqlite_cluster.cli("broadcast", "deploy", "version=v1", "--retain", *options)
     assert (done.returncode, "It is retained" in done.stdout) == (3, True)
     assert catch_up(sqlite_cluster.node(handlers=DEPLOY)).lines() == ["v1"]
+
+
+def test_a_new_node_runs_the_newest_of_each_handler_in_the_order_sent(sqlite_cluster):
+    deploy(sqlite_cluster, "v1")
+    sqlite_cluster.fleet.broadcast("migrate", retain=True)
+    deploy(sqlite_cluster, "v2", to="web-*")
+    node = catch_up(sqlite_cluster.node(handlers=DEPLOY | {"migrate": appends("migrate")}))
+    assert node.lines() == ["migrate", "v2"]
+
+
+def test_a_new_node_does_not_start_what_was_cancelled_while_it_waited(sqlite_cluster):
+    fleet = sqlite_cluster.fleet
+    fleet.broadcast("slow", retain=True)
+    release = deploy(sqlite_cluster, "v2")
+    node = sqlite_cluster.node(handlers=DEPLOY | {"slow": gated()}, instance={"heartbeat": 60})
+    node.wait_at_gate()
+    wait_for(lambda: len(fleet.history(command="deploy")) == 2)
+    fleet.cancel(release.id)
+    node.open_gate()
+    assert catch_up(node).lines() == []

@@ -94,6 +94,20 @@ def test_a_waiting_run_outlives_a_reload_and_holds_back_the_next_tick(cluster, c
     wait_for_runs(cluster, 1)
 
 
+@pytest.mark.parametrize("how", ["kill", "stop"])
+def test_a_run_that_still_waits_is_cancelled_by(cluster, clock, how):
+    node = cluster.node(
+        handlers={"job": appends(), "slow": gated()}, **clock.options, schedule=[MINUTELY]
+    )
+    cluster.fleet.broadcast("slow")
+    node.wait_at_gate()
+    clock.set("02:01:01")
+    (waiting,) = wait_for(lambda: runs(cluster))
+    cluster.fleet.cancel(waiting.id, kill=True) if how == "kill" else node.signal(signal.SIGTERM)
+    wait_for(lambda: cluster.fleet.status(waiting.id).results[node.id].status == "cancelled")
+    assert node.lines() == []
+
+
 def test_an_outage_keeps_only_the_newest_tick_and_for_a_day(cluster, clock, proxy):
     once = {"cron": "1 2 2 6 *", "command": "old"}
     node = cluster.node(

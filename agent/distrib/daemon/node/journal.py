@@ -28,6 +28,8 @@ class JournalEntry(Struct, tag="run", omit_defaults=True, gc=False):
     result: Result | None = None
     #: Whether it may run again if it has no result.
     repeatable: bool = False
+    #: For a retry of a retained command: it counts as an attempt at that one, which was due then.
+    first_due: int = 0
 
 
 class Rerun(Struct, eq=False):
@@ -177,7 +179,8 @@ class Journal:
         runs[run.id] = run
         if run.due:
             succeeded = run.result and run.result.status == "ok"
-            self.note_applied(run.handler, run.due, run.due if succeeded else 0)
+            due = run.first_due or run.due
+            self.note_applied(run.handler, due, due if succeeded else 0)
         if len(runs) > RUNS_PER_HANDLER:
             self._drop(runs.pop(next(iter(runs))))
 

@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from distrib.daemon.loop.part import Part
+from distrib.daemon.node.journal import JournalEntry
 from distrib.errors import UsageError
 from distrib.fleet.model.commands import INLINE_BYTES, Command, Envelope, Kind
 from distrib.fleet.model.results import Result, Status
@@ -80,6 +82,17 @@ class Runnable(Struct, eq=False):
     scope: Scope = EVERYTHING
     alert: bytes | None = None
     is_join: bool = False
+    #: Asked just before it starts. If false, it ends as cancelled.
+    is_wanted: Callable[[], bool] | None = None
+
+    def journal_entry(self, result: Result | None = None) -> JournalEntry:
+        delivery, command = self.delivery, self.delivery.command
+        # The due time of one that never started would count as an attempt at a retained command.
+        due = 0 if result and not result.started else self.due
+        first_due = command.first_due if command and command.retain else 0
+        return JournalEntry(
+            delivery.journal_name, delivery.id, due, result, self.handler.repeatable, first_due
+        )
 
 
 class Answered(Struct, eq=False):

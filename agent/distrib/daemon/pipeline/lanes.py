@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from distrib.daemon.loop.events import EventQueue
 from distrib.daemon.loop.part import Part
-from distrib.daemon.node.journal import Journal, JournalEntry
+from distrib.daemon.node.journal import Journal
 from distrib.daemon.pipeline.delivery import Answered, Delivery, Runnable
 from distrib.daemon.pipeline.threads import Threads
 from distrib.fleet.model.instances import moment
@@ -185,7 +185,7 @@ class Lanes(Part):
                 return Result(delivery.instance, "ok", "It had caught up, and ran nothing again.\n")
             if runnable.due < attempted or (runnable.due == attempted and not repeatable):
                 return delivery.result("cancelled", "this node has run a newer one")
-        entry = JournalEntry(delivery.journal_name, delivery.id, runnable.due, None, repeatable)
+        entry = runnable.journal_entry()
         if not repeatable and not self._journal.record_durably(entry):
             return delivery.result("failed", f"not started: {self._journal.problem}")
         if repeatable and runnable.due:

@@ -43,19 +43,16 @@ class Outbox(Part):
         return 0 if self._discards else self._store_at
 
     def add(self, answered: Answered, may_wait: bool = False) -> None:
-        delivery, result, runnable = answered.delivery, answered.result, answered.runnable
+        result, runnable = answered.result, answered.runnable
         result.warning, entry = self._me.config_warning, None
         # One that never started is journaled too: a failover may bring its message back, and it
-        # must not run then. Its due time would count as an attempt at a retained command.
+        # must not run then.
         if (
             runnable
             and not answered.abandoned
             and (runnable.due or not runnable.handler.repeatable)
         ):
-            due = runnable.due if result.started else 0
-            entry = JournalEntry(
-                delivery.journal_name, delivery.id, due, result, runnable.handler.repeatable
-            )
+            entry = runnable.journal_entry(result)
             self._journal.record(entry)
         self._answers[answered] = entry
         self._store_at = min(self._store_at, time.monotonic() + _PATIENCE) if may_wait else 0

@@ -132,6 +132,7 @@ class InboxSource(Source):
         for message in changed:
             self._update(message)
             if message.kill:
+                self.cancel_waiting(message.key, "it was killed before it started")
                 lanes = self._pipeline.lanes
                 lanes.kill({it for it in lanes.running() if it.message.kill})
         self._listed_at, self.is_complete = began, False
@@ -148,6 +149,11 @@ class InboxSource(Source):
         self._read_at = min(
             self._next_read(), self._burst_ends if began < self._burst_ends else math.inf
         )
+
+    def cancel_waiting(self, key: str, reason: str) -> None:
+        """For a run that the node gave itself. It is claimed from the start, so no sender can."""
+        if (held := self.backlog.find(key)) and self._pipeline.lanes.withdraw(held):
+            self.finish(Answered(held, held.result("cancelled", reason)))
 
     def _next_read(self) -> float:
         if self._unopened or self.backlog.wanting_more():
@@ -229,7 +235,7 @@ class InboxSource(Source):
         command = delivery.command
         if command and command.kind == "local" and delivery.message.owner == self._me.incarnation:
             # This agent gave it to itself and no longer holds it, so it never began.
-            reason = "the agent reloaded or reconnected before it started"
+            reason = "the agent reloaded or reconnected, or no longer needed it, before it started"
             return Answered(delivery, delivery.result("cancelled", reason))
         return self._pipeline.admission.admit(delivery)
 
@@ -245,6 +251,8 @@ class InboxSource(Source):
         self._pipeline.enter(verdict, default_lane="")
 
     def claim(self, runnable: Runnable, now: int) -> bool:
+        if runnable.is_wanted and not runnable.is_wanted():
+            return False
         delivery = runnable.delivery
         is_fresh = (
             delivery.message.version is None or time.monotonic() - self._listed_at < _UNCLAIMED

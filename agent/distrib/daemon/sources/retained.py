@@ -13,6 +13,8 @@ from distrib.handlers import Handler
 class _Wanted(NamedTuple):
     command: Command
     handler: Handler
+    #: Its slot, and the version of that row.
+    version: tuple[str, int | None]
     refusal: str | None = None
 
 
@@ -38,11 +40,13 @@ class RetainedSource(RetryingSource):
             return
         self._judged = judged
         wanted = sorted(filter(None, judged.values()), key=lambda it: it.command.due)
-        before, self._newest = self._newest, {it.handler.name: it for it in wanted}
+        by_name = {it.handler.name: it for it in wanted}
+        in_order = sorted(by_name.values(), key=lambda it: it.command.due)
+        before, self._newest = self._newest, {it.handler.name: it for it in in_order}
         self._allowed = {it.handler.name: it for it in wanted if not it.refusal}
         self.me.retained = sorted(self._newest)
         for name, old in before.items():
-            if self._newest.get(name) != old:
+            if not (new := self._newest.get(name)) or new._replace(version=old.version) != old:
                 self.start_over(name)
                 self.me.problems.set(f"retained {name}", None)
 
@@ -59,9 +63,11 @@ class RetainedSource(RetryingSource):
             if not command.selector.selects(me.id, me):
                 return None
             me.config.allow(handler.name, command, retained.envelope)
-            return _Wanted(command, handler)
+            return _Wanted(command, handler, version)
         except UsageError as refusal:
-            return _Wanted(command, handler, refusal=f"{command.id} is rejected: {refusal}")
+            return _Wanted(
+                command, handler, version, refusal=f"{command.id} is rejected: {refusal}"
+            )
 
     def run(self) -> None:
         for name, newest in self._newest.items():
@@ -77,22 +83,22 @@ class RetainedSource(RetryingSource):
             allowed = self._allowed.get(name)
             if not allowed or not self.inbox.is_complete or self.inbox.holds(name):
                 continue
-            command, handler, _ = allowed
-            may_try = attempted < command.due or (attempted == command.due and handler.repeatable)
+            command, is_repeatable = allowed.command, allowed.handler.repeatable
+            may_try = attempted < command.due or (attempted == command.due and is_repeatable)
             if may_try and succeeded < command.due:
-                # It may have left the inbox because it was cancelled or replaced just now.
-                if self.may_start(name) and set(self.store.retained.versions()) == set(
-                    self._judged
-                ):
-                    self.start(
-                        name,
-                        handler,
-                        command.args,
-                        f"retained {command.id}",
-                        retained_due=command.due,
-                    )
+                if self.may_start(name):
+                    self._start(allowed)
             elif not newest.refusal:
                 problems.set(subject, f"{command.id} has not succeeded here: send it again")
+
+    def _start(self, wanted: _Wanted) -> None:
+        versions, name, command = self.store.retained.versions, wanted.handler.name, wanted.command
+        # It may have left the inbox because it was cancelled or replaced just now.
+        if set(versions()) == set(self._judged):
+            sender = f"retained {command.id}"
+            self.start(name, wanted.handler, command.args, sender, retained_due=command.due)
+            if run := self.runs.get(name):  # or that may happen while it waits in its lane
+                run.runnable.is_wanted = lambda: wanted.version in versions()
 
     def waiting_for(self) -> list[str]:
         return [

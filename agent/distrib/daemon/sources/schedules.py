@@ -67,6 +67,11 @@ class ScheduleSource(LocalSource):
     def run(self) -> None:
         """If the register fails, the tick stays due."""
         self.after_turn()
+        for run in self.runs.values() if self.draining else ():
+            # Or the next agent would take it for interrupted.
+            self.inbox.cancel_waiting(
+                run.runnable.delivery.id, "the agent stopped before it started"
+            )
         for key, tick in [] if self.draining else list(self._due.items()):
             entry = self._entries[key]
             if time.time() - tick >= _STALE:
