@@ -22,6 +22,7 @@ from distrib.fleet.send.broadcaster import Broadcaster
 from distrib.fleet.send.purging import Purger
 from distrib.fleet.store import FleetStore
 from distrib.fleet.watch.broadcast import Broadcast
+from distrib.fleet.watch.logs import Log, results_of
 from distrib.fleet.watch.watch import Watch
 from distrib.handlers.defaults import built_in
 
@@ -94,6 +95,12 @@ class _Answered(Broadcast):
         report = self.report()
         return cast(Watch, SimpleNamespace(report=report, step=lambda: _tell(progress, report)))
 
+    def logs(self, node: str | None = None) -> list[Log]:
+        return [Log(it.instance, it.status, None, "") for it in results_of(self.report(), node)]
+
+    def retries(self) -> list[str]:
+        return []
+
     def pause(self, by: str | None = None) -> None:
         """It is over, so this does nothing, as with a real one."""
 
@@ -110,6 +117,7 @@ class _Recorder:
         self._register = config.register
         self.sent: list[SentCommand] = []
         self.by_key: dict[str, _Answered] = {}
+        self._lengths: dict[str, int] = {}
 
     def add(self, scope: Scope, within: object) -> None:
         self.send(purge_request(scope, {}), within=within)
@@ -139,6 +147,8 @@ class _Recorder:
     def send_many(
         self, tasks: list[Request], key: str | None, sender: str | None, within: object
     ) -> list[Broadcast]:
+        if key and tasks and self._lengths.setdefault(key, len(tasks)) != len(tasks):
+            raise UsageError(f"the key {key!r} was used for a different list of tasks")
         return [self.send(it, key and f"{key}/{n}", sender, within) for n, it in enumerate(tasks)]
 
     def _record(self, request: Request, in_transaction: bool) -> None:

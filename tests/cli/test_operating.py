@@ -94,12 +94,12 @@ def test_the_history_keeps_the_start_of_large_arguments_and_finds_purges(sqlite_
     spared = [f"host-{number}.example.com" for number in range(100)]
     fleet.broadcast("deploy", {"version": "v2"}, exclude=spared, allow_unmatched=True)
     fleet.broadcast("deploy", {"notes": "x" * 3000, "count": 2})
-    purge = fleet.purge(tags="a")
+    purges = [fleet.purge(tags="a").id, fleet.purge(tags="b", batch=1).id]
     assert [it.args for it in fleet.history(command="deploy", sender="")] == [
         {"notes": "x" * 200 + "…", "count": 2},
         {"version": "v2"},
     ]
-    assert [it.id for it in fleet.history(command="purge")] == [purge.id]
+    assert [it.id for it in fleet.history(command="purge")] == purges[::-1]
 
 
 def test_logs_of_a_task_names_its_worker_if_asked_for_another(sqlite_cluster):

@@ -63,3 +63,11 @@ def test_caches_serve_and_are_purged_until_it_is_closed(tmp_path):
 
     asyncio.run(play())
     assert [read("a"), read("a")] == [4, 5]
+
+
+def test_it_gives_logs_and_refuses_a_used_key_for_a_longer_list():
+    with FakeFleet() as fleet:
+        (task,) = fleet.submit_many("job", [{}], queue="q", key="k")
+        assert [(it.status, it.output) for it in task.logs()] == [("ok", "")]
+        with pytest.raises(UsageError, match="different list"):
+            fleet.submit_many("job", [{}, {}], queue="q", key="k")

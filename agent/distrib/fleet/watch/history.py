@@ -118,16 +118,19 @@ def _candidates(store: FleetStore, filters: Filters) -> Iterator[tuple[str, Reco
     if filters.failed:
         return _matching(store, filters, _failure_pages(store, filters.before))
 
-    def search(purges: bool) -> Iterator[tuple[str, Record | None]]:
-        mention = {"sender": filters.sender, "handler": None if purges else filters.command}
+    def search(handler: str | None, purges: bool) -> Iterator[tuple[str, Record | None]]:
+        mention = {"sender": filters.sender, "handler": handler}
         return _matching(store, filters, store.broadcasts.search(mention, filters.before, purges))
 
-    purges = search(True) if filters.command in (None, CLEAR_CACHE, _PURGE) else iter(())
+    purges = search(None, True) if filters.command in (None, CLEAR_CACHE, _PURGE) else iter(())
+    in_waves = search(CLEAR_CACHE, False) if filters.command == _PURGE else iter(())
     if not (filters.command or filters.sender):  # a flood of purges must not hide everything else
         newest = _matching(store, filters, store.broadcasts.search({}, None, True))
         shown = islice((it for it in newest if it[1]), _PURGES_SHOWN)
         purges = (it for it in shown if not filters.before or it[0] < filters.before)
-    return heapq.merge(search(False), purges, key=lambda it: it[0], reverse=True)
+    return heapq.merge(
+        search(filters.command, False), purges, in_waves, key=lambda it: it[0], reverse=True
+    )
 
 
 def _failure_pages(store: FleetStore, before: str | None) -> Iterator[RecordPage]:
