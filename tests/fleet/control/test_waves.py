@@ -217,3 +217,21 @@ def test_a_rollout_that_stopped_fails_even_if_its_silent_node_answers_later(sqli
     wait_for(lambda: outcome(rollout) == "ok")
     done = sqlite_cluster.cli("status", rollout.id)
     assert done.returncode == 1 and "Stopped: the rollout stopped at web-1" in done.stdout
+
+
+def test_a_node_that_is_forgotten_before_its_wave_is_no_failure(sqlite_cluster):
+    fleet, (first, gone, last) = sqlite_cluster.fleet, sqlite_cluster.nodes(3, DEPLOY)
+    rollout = deploy(sqlite_cluster, "v2", canary=1, batch=1, pause="manual")
+    wait_for(lambda: rollout.wait(1).rollout.state == "paused" and first.lines())
+    gone.stop()
+    fleet.forget(gone.id)
+    wait_for(lambda: rollout.resume() or is_over(rollout))
+    assert (outcome(rollout), rollout.report().ok, last.lines()) == ("ok expired ok", True, ["v2"])
+    assert rollout.report().retained
+
+
+def test_a_rollout_to_a_group_that_has_just_been_scaled_to_zero_is_retained(sqlite_cluster):
+    sqlite_cluster.node(handlers=DEPLOY, instance=EPHEMERAL).stop()
+    report = deploy(sqlite_cluster, "v2", batch=1).wait(30)
+    assert (report.exit_code, report.retained) == (3, True)
+    assert catch_up(sqlite_cluster.node("web-2", DEPLOY)).lines() == ["v2"]

@@ -161,7 +161,10 @@ def test_a_retry_leaves_the_first_queued_until_a_newer_command_replaces_both(sql
     first = deploy(sqlite_cluster, "v1")
     wait_for(lambda: statuses(first) == {"web-1": "ok", "web-2": "failed", "web-3": "queued"})
     mend(failing)
-    succeed(sqlite_cluster.fleet.retry(first.id))
+    retry = sqlite_cluster.fleet.retry(first.id)
+    wait_for(lambda: statuses(retry) == {failing.id: "ok"})
+    assert (retry.report().exit_code, retry.report().behind) == (3, [away.id])
+    assert retry.report(ignore_late=True).ok
     assert (statuses(first)[away.id], first.report().retained) == ("queued", True)
     deploy(sqlite_cluster, "v2")
     assert (statuses(first)[away.id], first.report().retained) == ("cancelled", False)
@@ -180,3 +183,37 @@ def test_a_failed_retry_brings_no_old_release_back_while_the_first_still_runs(sq
     slow.open_gate()
     wait_for(lambda: not fleet.store.retained.on_trial())
     assert [it.args for it in fleet.retained()] == [{"version": "v2"}]
+
+
+def test_a_retry_is_ok_once_a_late_node_has_answered_the_first(sqlite_cluster):
+    failing, away = sqlite_cluster.nodes(2, HANDLERS)
+    fail_on(failing)
+    away.stop()
+    first = sqlite_cluster.fleet.broadcast("deploy", {"version": "v1"})
+    wait_for(lambda: statuses(first)[failing.id] == "failed")
+    mend(failing)
+    done = sqlite_cluster.cli("retry", first.id)
+    assert done.returncode == 3 and "not ok there so far: web-2" in done.stdout
+    away.start()
+    succeed(sqlite_cluster.fleet.find(*first.retries()))
+
+
+def test_cancelling_a_retry_withdraws_no_release(sqlite_cluster):
+    fleet, (_, failing) = sqlite_cluster.fleet, sqlite_cluster.nodes(2, HANDLERS)
+    fail_on(failing)
+    first = deploy(sqlite_cluster, "v1")
+    wait_for(lambda: statuses(first) == {"web-1": "ok", "web-2": "failed"})
+    failing.stop()
+    assert not fleet.cancel(fleet.retry(first.id).id).was_retained
+    assert [it.id for it in fleet.retained()] == [first.id]
+
+
+def test_a_node_goes_on_trying_a_repeatable_command_after_a_failed_retry(sqlite_cluster):
+    node = sqlite_cluster.node(handlers={"deploy": HANDLERS["deploy"] | {"repeatable": True}})
+    fail_on(node)
+    first = deploy(sqlite_cluster, "v1")
+    wait_for(lambda: statuses(first) == {node.id: "failed"})
+    retry = sqlite_cluster.fleet.retry(first.id)
+    wait_for(lambda: statuses(retry) == {node.id: "failed"})
+    mend(node)
+    wait_for(lambda: node.lines() == ["v1"])

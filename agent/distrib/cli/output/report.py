@@ -121,6 +121,9 @@ def _advice(report: Report) -> list[str]:
             f"distrib retry --interrupted {report.id}",
         )
         lines.append(f"Left out, since it may have run there: {names}. To include them: {advice}")
+    if report.behind:
+        names = list_names(report.behind, fold=True)
+        lines.append(printable(f"Left to an earlier try, which is not ok there so far: {names}"))
     if report.retained and not report.results:
         lines.append("No node matches now. It is retained, and nodes that match later run it.")
     elif report.retained is False and report.done and report.exit_code == 1:

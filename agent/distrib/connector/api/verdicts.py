@@ -16,7 +16,11 @@ def verdict(report: Report, has_waited: bool, request: Request) -> Response:
         state, status = "ok", 200
     elif report.exit_code == 1:
         state, status = "failed", 424
-        where = "results and left_out" if report.left_out else "results"
+        where = (
+            "results"
+            + " and left_out" * bool(report.left_out)
+            + " and behind" * bool(report.behind)
+        )
         error = Problem(CODES[status], f"{report.command} has failed: see {where}")
     elif has_waited:
         status = 504

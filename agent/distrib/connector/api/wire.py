@@ -125,6 +125,7 @@ class BroadcastAnswer(Struct):
     rollout: RolloutReport | None
     retained: bool | None
     left_out: list[str]
+    behind: list[str]
     error: Problem | None
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from distrib.common.text import counted
 from distrib.fleet.model.records import Record
-from distrib.fleet.model.reports import Facts
+from distrib.fleet.model.reports import Facts, result_of
 from distrib.fleet.model.results import Result
 from distrib.fleet.store import FleetStore
 
@@ -33,6 +33,10 @@ def gather_facts(store: FleetStore, record: Record) -> Facts:
     if command.retain and command.kind == "broadcast":
         current = store.retained.in_slot_of(command)
         facts.retained = current is not None and current.command.first_id == command.first_id
+    for earlier_id, names in record.unanswered.items():
+        if earlier := store.broadcasts.find(earlier_id):
+            some = gather_some(store, earlier, names)
+            facts.earlier += (result_of(it, some) for it in names)
     return facts
 
 

@@ -16,7 +16,7 @@ from distrib.fleet.model.reports import result_of
 from distrib.fleet.model.requests import Request
 from distrib.fleet.model.results import Result
 from distrib.fleet.store import FleetStore
-from distrib.fleet.store.retained import as_retained, slot
+from distrib.fleet.store.retained import Retained, as_retained, slot
 from distrib.registry.store import Message
 
 _FAILURES = ("failed", "timeout", "rejected")
@@ -28,12 +28,17 @@ def retain_after_rollout(store: FleetStore, command_id: str) -> None:
     while held := store.retained.held(command_id):
         replaced = store.retained.row(slot(held.command.handler, held.command.selector))
         old, new = as_retained(replaced), held.command
-        # A retry has the first command's due time, and a later id.
-        if old and (old.command.due, old.command.id) >= (new.due, new.id):
+        if old and (old.command.due > new.due or stands_for(old, new, held.envelope.key)):
             return
         if store.retained.install(held, replaced):
             retire(store, replaced, new)
             return
+
+
+def stands_for(retained: Retained, command: Command, key: str | None) -> bool:
+    """A retry leaves the first command in its place, so that cancelling it withdraws no release.
+    Only a retry with another key takes that place, since nodes may not trust the first's."""
+    return retained.command.first_id == command.first_id and retained.envelope.key == key
 
 
 def retire(store: FleetStore, replaced: Message | None, successor: Command) -> None:
@@ -62,8 +67,8 @@ def judge_trial(store: FleetStore, command_id: str) -> None:
     if current and current.command.id == command_id:
         if (stays := _verdict(store, command_id)) is None:
             return
-        if not stays:
-            store.retained.install(fallback, current.message)
+        if not stays and not store.retained.install(fallback, current.message):
+            return  # a retry may have been sent just now
     store.retained.end_trial(command_id)
 
 

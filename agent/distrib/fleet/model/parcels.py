@@ -67,7 +67,8 @@ def prepare(
     targets, envelope = [it.id for it in audience.targets], sign(command, sender.signer)
     record = Record(records.FORMAT, command, targets, audience.lost, key, audience.plan)
     record.signed_by, record.signature = envelope.key, envelope.signature
-    record.left_out = request.retry.left_out if request.retry else []
+    if request.retry:
+        record.left_out, record.unanswered = request.retry.left_out, request.retry.unanswered
     return Parcel(
         record,
         wrap(envelope),

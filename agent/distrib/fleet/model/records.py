@@ -14,7 +14,7 @@ Verb = Literal["paused", "resumed", "cancelled", "killed", "retried"]
 
 class Record(Struct, omit_defaults=True):
     v: int
-    #: Without its arguments if they are large: those are stored once, as its payload.
+    #: Large arguments are cut here: the whole is stored once, as its payload.
     command: Command
     targets: list[str]
     #: The matching nodes that were lost when it was sent.
@@ -29,6 +29,8 @@ class Record(Struct, omit_defaults=True):
     tick: int = 0
     #: For a retry: the targets that it leaves out because their outcome is unknown.
     left_out: list[str] = []
+    #: And by the id of an earlier command of its chain, those that had yet to answer that one.
+    unanswered: dict[str, list[str]] = {}
 
     @property
     def attempt(self) -> int:

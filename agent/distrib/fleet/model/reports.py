@@ -34,6 +34,8 @@ class Facts(Struct):
     started: int = 0
     #: Whether later nodes run it, if it was sent to be retained.
     retained: bool | None = None
+    #: For a retry: how its chain stands on the targets that had yet to answer when it was sent.
+    earlier: list[Result] = []
 
 
 class RolloutReport(Struct):
@@ -66,6 +68,8 @@ class Report(Struct):
     retained: bool | None = None
     #: For a retry: the targets that it leaves out because their outcome is unknown.
     left_out: list[str] = []
+    #: And those that it has left to an earlier command of its chain, which is not ok there.
+    behind: list[str] = []
 
     @property
     def ok(self) -> bool:
@@ -91,6 +95,7 @@ class Report(Struct):
             "rollout": msgspec.to_builtins(self.rollout),
             "retained": self.retained,
             "left_out": self.left_out,
+            "behind": self.behind,
         }
 
 
@@ -98,13 +103,18 @@ def build_report(facts: Facts, ignore_late: bool = False) -> Report:
     record, command = facts.record, facts.record.command
     results = _task_results(facts) if command.queue else _results(facts)
     named = command.selector.named
-    counted = [
-        result
-        for result in results.values()
-        if not (result.node == "left" and result.instance not in named and result.never_ran)
-        and not (ignore_late and result.node in ("late", "lost") and result.never_ran)
-    ]
-    exit_code = _exit_code(counted, list(results.values())) or int(bool(record.left_out))
+
+    def counts(result: Result) -> bool:
+        has_left = result.node == "left" and result.instance not in named
+        is_ignored = ignore_late and result.node in ("late", "lost")
+        return not (result.never_ran and (has_left or is_ignored))
+
+    behind = [it for it in facts.earlier if it.status != "ok" and counts(it)]
+    # Success takes at least one node that did it.
+    counted = list(filter(counts, results.values())) or list(results.values())
+    exit_code = _exit_code(counted + behind)
+    if record.left_out and not _exit_code(counted):
+        exit_code = 1
     return Report(
         id=command.id,
         command=command.handler,
@@ -121,6 +131,7 @@ def build_report(facts: Facts, ignore_late: bool = False) -> Report:
         rollout=_rollout(facts),
         retained=facts.retained,
         left_out=record.left_out,
+        behind=[it.instance for it in behind],
     )
 
 
@@ -176,8 +187,7 @@ def _rollout(facts: Facts) -> RolloutReport | None:
     return RolloutReport("running", waves, progress.released)
 
 
-def _exit_code(counted: list[Result], everyone: list[Result]) -> int:
-    counted = counted or everyone  # success takes at least one node that did it
+def _exit_code(counted: list[Result]) -> int:
     if any(result.status != "ok" and not result.pending for result in counted):
         return 1
     return 0 if counted and not any(result.pending for result in counted) else 3

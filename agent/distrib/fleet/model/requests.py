@@ -44,7 +44,7 @@ class BroadcastOptions(TypedDict, total=False):
     max_failures: Share | None
 
 
-class Retry(Struct):
+class Retry(Struct, omit_defaults=True):
     #: The id of the first command, and when that was due.
     of: str
     first_due: int
@@ -52,6 +52,8 @@ class Retry(Struct):
     targets: list[str]
     #: Those that it leaves out because their outcome is unknown.
     left_out: list[str]
+    #: By the id of an earlier command of its chain, the targets that have yet to answer that one.
+    unanswered: dict[str, list[str]] = {}
 
 
 class Request(Struct, omit_defaults=True):
@@ -193,7 +195,9 @@ def pick_audience(request: Request, instances: list[Instance]) -> Audience:
         targets = _pick_targets(request, present)
     lost = [it.id for it in targets if it.state == "lost"]
     live = sum(it.state == "live" for it in targets)
-    if request.pace and targets:
+    # A rollout to nodes that have all left could never succeed, and so never be retained.
+    is_for_later_nodes = request.retain and all(it.state == "left" for it in targets)
+    if request.pace and targets and not is_for_later_nodes:
         targets.sort(key=lambda it: (it.state != "live", natural_order(it.id)))
         plan = make_plan(request.pace, live, len(targets))
     return Audience(targets, lost, plan, live, 0 if names_few(request.selector) else len(present))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from distrib.common.text import counted
+from distrib.common.text import counted, grouped
 from distrib.errors import NoTargetsError, UsageError
 from distrib.fleet.control.chains import read_chain, retry_key
 from distrib.fleet.model.commands import Command, read_command
@@ -34,7 +34,8 @@ def plan_retry(
     chain = read_chain(store, store.broadcasts.get(command_id))
     first, last = chain[0], chain[-1]
     command, is_signed = _authentic(store, first, keys)
-    results = _latest_results(store, chain)
+    results, sent_by = _latest_results(store, chain)
+    unanswered = grouped((sent_by[name], name) for name, it in results.items() if it.pending)
     unknown = [
         name for name, it in results.items() if it.status == "interrupted" and not interrupted
     ]
@@ -55,7 +56,9 @@ def plan_retry(
         pace=_pace(first.plan, has_succeeded) if first.plan else None,
         queue=command.queue or None,
         scope=command.scope,
-        retry=Retry(command.first_id, command.first_due or command.due, sorted(targets), unknown),
+        retry=Retry(
+            command.first_id, command.first_due or command.due, sorted(targets), unknown, unanswered
+        ),
     )
     return RetryOrder(
         request, retry_key(command.first_id, last.attempt + 1), is_signed, last.command
@@ -94,8 +97,12 @@ def _authentic(
     )
 
 
-def _latest_results(store: FleetStore, chain: list[Record]) -> dict[str, Result]:
+def _latest_results(
+    store: FleetStore, chain: list[Record]
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """By target: its newest result, and the id of the command that this belongs to."""
     results: dict[str, Result] = {}
+    sent_by: dict[str, str] = {}
     for record in chain:
         report = Broadcast(store, record).report()
         if report.is_rolling:
@@ -104,7 +111,8 @@ def _latest_results(store: FleetStore, chain: list[Record]) -> dict[str, Result]
             )
         # A task has one outcome, whichever worker has it.
         results = report.results if report.queue else results | report.results
-    return results
+        sent_by |= dict.fromkeys(report.results, report.id)
+    return results, sent_by
 
 
 def _why_nothing(results: dict[str, Result], unknown: list[str]) -> str:
