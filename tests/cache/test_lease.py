@@ -63,7 +63,7 @@ def test_a_purge_takes_its_scope_and_a_clean_stop_ends_the_lease_at_once(sqlite_
 def test_a_frozen_agents_lease_runs_out(sqlite_cluster):
     node, cache = start(sqlite_cluster)
     fill(cache)
-    node.signal(signal.SIGSTOP)
+    node.freeze()
     wait_until_not_serving(cache)
     assert cache.get("key") is None
     node.signal(signal.SIGCONT)

@@ -88,7 +88,7 @@ def test_a_unix_socket_and_the_cap_on_waits(sqlite_cluster, serve):
 def test_agents_that_all_fell_silent_get_time_to_return(sqlite_cluster, serve):
     node = sqlite_cluster.node()
     connector = serve(sqlite_cluster)
-    node.signal(signal.SIGSTOP)
+    node.freeze()
     wait_for(lambda: connector.ask("ci", "/v1/nodes").data[0]["state"] == "late")
     waiting = connector.begin("ci", "/v1/broadcasts", {"command": "ping"})
     connector.wait_for_waiting(1)

@@ -2,12 +2,15 @@
 
 import json
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
+
+import psutil
 
 from support.configs import appends, fill_cache, gated, merge, write_toml
 from support.processes import Child, environment
@@ -155,6 +158,15 @@ class Node:
             return was_ready
 
         wait_for(is_ready, timeout, f"{self.id} to be ready")
+        # The usual clear on joining is quick, and would race with the test's first step.
+        if (self.sections.get("handlers") or {}).get("clearCache") == {"clear": [self.cache]}:
+            wait_for(self._has_cleared, timeout, f"{self.id} to clear its cache on joining")
+
+    def _has_cleared(self):
+        events = [
+            it for it in self.events() if it["event"] == "joined" or it.get("sender") == "on_join"
+        ]
+        return self.process.poll() is not None or not events or events[-1]["event"] != "joined"
 
     @property
     def pid(self):
@@ -162,6 +174,25 @@ class Node:
 
     def signal(self, sig):
         self.process.send_signal(sig)
+
+    def freeze(self):
+        """STOP it while it holds no lock on a SQLite file, which would stop all others."""
+
+        def has_stopped_unlocked():
+            self.signal(signal.SIGSTOP)
+            wait_for(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
+            if not self.cluster.url.startswith("sqlite"):
+                return True
+            file = self.cluster.url.removeprefix("sqlite:///")
+            with (
+                closing(sqlite3.connect(file, timeout=1)) as db,
+                suppress(sqlite3.OperationalError),
+            ):
+                return db.execute("BEGIN IMMEDIATE")
+            self.signal(signal.SIGCONT)
+            return False
+
+        wait_for(has_stopped_unlocked)
 
     def stop(self, timeout=60):
         self.signal(signal.SIGTERM)

@@ -80,7 +80,7 @@ def test_a_sweep_that_meets_a_step_forward_gives_up_on_no_node(cluster, server, 
     node = cluster.node(handlers={"work": gated()})
     running = cluster.fleet.broadcast("work")
     node.wait_at_gate()
-    node.signal(signal.SIGSTOP)  # so that the sweep is the first to see the step
+    node.freeze()  # so that the sweep is the first to see the step
     server.clock.shift(step)
     Housekeeper(cluster.fleet.store).sweep(retention=7 * 24 * HOUR)
     assert (running.report().results[node.id].status, states(cluster)) == (
@@ -289,7 +289,7 @@ def test_a_write_that_is_held_up_hides_no_gap(cluster, server, looks):
     silent = silent_node(cluster)
     node.stop()
     node.start(prefix=[sys.executable, "-c", STEPPING, server.clock.file, str(looks)])
-    node.signal(signal.SIGSTOP)
+    node.freeze()
     let_pass(cluster, 1.6)
     node.signal(signal.SIGCONT)
     wait_for(lambda: server.clock.file.read_text() == "+300\n")

@@ -105,7 +105,7 @@ def test_a_worker_that_starts_right_after_a_rewind_runs_no_task_again(cluster, c
     copy.take()
     first.start()
     before = [outcome(task) for task in tasks]
-    first.signal(signal.SIGSTOP)
+    first.freeze()
     copy.restore()
     new = worker(cluster, "new", job=JOB, other=appends(), instance={"heartbeat": 60})
     succeed(cluster.fleet.broadcast("other", to="new"))  # it has had its turns

@@ -118,7 +118,7 @@ def test_expect_sends_nothing_to_too_few_and_does_not_count_those_that_left(sqli
 
 def test_a_node_frozen_past_its_registration_joins_again_and_clears(cluster):
     node = catch_up(cluster.node(instance=BRIEF))
-    node.signal(signal.SIGSTOP)
+    node.freeze()
     node.fill_cache()
     frozen = cluster.fleet.store.now()
     wait_for(lambda: cluster.fleet.store.now() > frozen + 3 * BRIEF["ttl"] * 1e6)

@@ -30,7 +30,7 @@ def test_equal_neighbours_share_a_run_that_began_after_they_were_sent(sqlite_clu
     first = fleet.broadcast("flush")
     node.wait_at_gate()
     wait_for(lambda: status(first) == "running")
-    node.signal(signal.SIGSTOP)
+    node.freeze()
     rest = [fleet.broadcast(name) for name in ("flush", "flush", "flush", "other", "flush")]
     node.signal(signal.SIGCONT)
     node.open_gate()
@@ -71,4 +71,4 @@ def test_a_backlog_is_run_in_the_order_sent(cluster):
         last = cluster.fleet.broadcast("say", {"n": number})
     assert last.wait().ok
     assert node.lines() == [str(number) for number in range(100)]
-    assert cluster.fleet.store.sql.count(topics.inbox(node.id)) == 0
+    wait_for(lambda: not cluster.fleet.store.sql.count(topics.inbox(node.id)))

@@ -70,7 +70,7 @@ def test_a_worker_ends_a_repeatable_task_that_another_has_taken(postgres_cluster
     frozen = worker(cluster, "frozen", job=gated(repeatable=True))
     task = submit(cluster)
     pid = frozen.wait_at_gate()
-    frozen.signal(signal.SIGSTOP)
+    frozen.freeze()
     heir = worker(cluster, "heir", job=gated(repeatable=True))
     heir.wait_at_gate()
     frozen.signal(signal.SIGCONT)
@@ -120,7 +120,7 @@ def test_no_task_is_taken_over_right_after_an_outage(cluster, proxy):
     idle = worker(cluster, "idle", register=register, job=gated())
     proxy.refuse()
     proxy.cut()
-    busy.signal(signal.SIGSTOP)  # so that it is the last to come back
+    busy.freeze()  # so that it is the last to come back
     let_pass(cluster, 2.2)
     proxy.refuse(False)
     assert outcome(submit(cluster, "ping")) == ("idle", "ok")

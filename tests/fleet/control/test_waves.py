@@ -210,7 +210,7 @@ def test_a_rollout_that_stopped_fails_even_if_its_silent_node_answers_later(sqli
     node = sqlite_cluster.node(handlers={"work": gated()}, instance={"heartbeat": 0.2})
     rollout = sqlite_cluster.fleet.broadcast("work", batch=1, retain=True)
     node.wait_at_gate()
-    node.signal(signal.SIGSTOP)
+    node.freeze()
     assert rollout.wait(30).rollout.state == "stopped"
     node.open_gate()
     node.signal(signal.SIGCONT)
