@@ -117,7 +117,8 @@ def test_no_task_is_taken_over_right_after_an_outage(cluster, proxy):
     busy = worker(cluster, "busy", register=register, job=gated())
     task = submit(cluster)
     busy.wait_at_gate()
-    idle = worker(cluster, "idle", register=register, job=gated())
+    # It leaves leases alone for four of its own heartbeats: time enough on a busy machine too.
+    idle = worker(cluster, "idle", register=register, instance={"heartbeat": 2}, job=gated())
     proxy.refuse()
     proxy.cut()
     busy.freeze()  # so that it is the last to come back
