@@ -99,7 +99,8 @@ def test_the_history_keeps_the_start_of_large_arguments_and_finds_purges(sqlite_
         {"notes": "x" * 200 + "…", "count": 2},
         {"version": "v2"},
     ]
-    assert [it.id for it in fleet.history(command="purge")] == purges[::-1]
+    for sender in None, fleet.status(purges[0]).sender:
+        assert [it.id for it in fleet.history(command="purge", sender=sender)] == purges[::-1]
 
 
 def test_logs_of_a_task_names_its_worker_if_asked_for_another(sqlite_cluster):

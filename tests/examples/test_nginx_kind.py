@@ -316,7 +316,7 @@ PASS = "proxy_cache a; proxy_pass http://app;"
         (f"error_page 404 = /index.php; location / {{ {PASS} }}", "opaque"),
         (f"location /files/ {{ internal; {PASS} }}", "opaque"),
         (f"location /f/ {{ internal; try_files $uri @a; }} location @a {{ {PASS} }}", "opaque"),
-        (f"location = /50x.html {{ internal; }} location / {{ {PASS} }}", "exact"),
+        (f"location = /auth {{ internal; proxy_pass http://a; }} location / {{ {PASS} }}", "exact"),
         (f"location / {{ set $args ''; {PASS} }}", "opaque"),
         ("location ^~ /app/ { proxy_cache a; proxy_pass http://app/; }", "opaque"),
         ("location / { proxy_cache $zone; proxy_pass $upstream; }", "opaque"),

@@ -182,7 +182,7 @@ class Config:
             table.merge_file(self.path)
             for file in _drop_ins(self.folder / "conf.d"):
                 table.merge_file(file)
-        table.merge_text(_variable(TOML_VARIABLE), TOML_VARIABLE)
+        table.merge_text(read_variable(TOML_VARIABLE), TOML_VARIABLE)
         self._read(table)
 
     @classmethod
@@ -213,7 +213,7 @@ class Config:
 
     @property
     def url(self) -> str:
-        if url := _variable("DISTRIB_URL") or self.register.url:
+        if url := read_variable("DISTRIB_URL") or self.register.url:
             if not _URL.fullmatch(url := bare_url(url)):
                 raise self.url_error(MALFORMED_URL)
             return url
@@ -230,7 +230,7 @@ class Config:
 
     def url_error(self, problem: object) -> ConfigError:
         """An error about `url`, which names where that was set."""
-        if _variable("DISTRIB_URL"):
+        if read_variable("DISTRIB_URL"):
             return ConfigError(f"DISTRIB_URL: {problem}")
         if self.register.url_file:
             return ConfigError(f"{secret_file(self.register.url_file)}: {problem}")
@@ -246,7 +246,7 @@ class Config:
 
     @cached_property
     def instance_id(self) -> str:
-        given = _variable("DISTRIB_INSTANCE").strip() or self.instance.id
+        given = read_variable("DISTRIB_INSTANCE").strip() or self.instance.id
         name = given or self.cloud.id or socket.gethostname()
         try:
             return limits.check_id("instance id", name)
@@ -267,14 +267,14 @@ class Config:
         return self.state_root / (name if name.strip(".") else f"%{name}")
 
 
-def _variable(name: str) -> str:
+def read_variable(name: str) -> str:
     """One that was made from a file, as a Kubernetes secret is, may start with a BOM."""
     return os.environ.get(name, "").removeprefix("\ufeff")
 
 
 def url_in_toml_variable(folder: Path) -> str | None:
     """For a folder that has no config file yet."""
-    (table := Table({}, folder)).merge_text(_variable(TOML_VARIABLE), TOML_VARIABLE)
+    (table := Table({}, folder)).merge_text(read_variable(TOML_VARIABLE), TOML_VARIABLE)
     config = Config.from_mapping(table.data, folder)
     return config.url if config.register.url or config.register.url_file else None
 

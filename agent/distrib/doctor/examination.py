@@ -1,10 +1,9 @@
 """Runs the checks in order, and skips those that depend on one that has failed."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing
 
-from distrib.config import Config
+from distrib.config import Config, read_variable
 from distrib.doctor import fleet, register
 from distrib.doctor.findings import Finding, note, ok, problem
 from distrib.doctor.keys import check_key_files, sender_fingerprint
@@ -27,7 +26,7 @@ def examine(path: str | None, user: str | None = None) -> Iterator[Finding]:
         config = Config(path)
     except DistribError as error:
         yield problem("config", str(error), "correct the file: its other settings were not checked")
-        if url := os.environ.get("DISTRIB_URL"):
+        if url := read_variable("DISTRIB_URL"):
             yield from _check_url_alone(url)
         return
     service = find_service(config, user)

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from distrib.config import LOCAL_FILE, TOML_VARIABLE, Config, bare_url, url_in_toml_variable
+from distrib.config import (
+    LOCAL_FILE,
+    TOML_VARIABLE,
+    Config,
+    bare_url,
+    read_variable,
+    url_in_toml_variable,
+)
 from distrib.errors import ConfigError, UsageError
 from distrib.fleet.model.signing import Signer, generate_keys
 from distrib.registry.sql.connections.address import Address
@@ -44,9 +51,11 @@ def initialise(path: str | None, url: str | None) -> tuple[list[Path], str]:
                 raise UsageError(f"{file} exists with another URL: change it there, without --url")
             Address.from_config(config)  # its error names where the URL was set
             url = config.url
-        elif (elsewhere := url_in_toml_variable(file.parent)) and url:
-            raise UsageError(f"{TOML_VARIABLE} names a URL too: leave out --url")
-        chosen = url or elsewhere or os.environ.get("DISTRIB_URL") or _SQLITE
+        elif (
+            (elsewhere := url_in_toml_variable(file.parent)) and url and bare_url(url) != elsewhere
+        ):
+            raise UsageError(f"{TOML_VARIABLE} names another URL: leave out --url")
+        chosen = url or elsewhere or read_variable("DISTRIB_URL") or _SQLITE
         address = Address(chosen, file.parent.absolute())
         migrate(chosen, file.parent.absolute())  # first, so that a wrong URL is not written down
         created = _write_config(file, None if elsewhere else chosen, address) if is_new else []

@@ -181,9 +181,10 @@ def test_a_task_that_waits_for_a_broadcasts_lane_holds_up_no_other(sqlite_cluste
 
 
 def test_queues_that_share_a_lane_take_turns(sqlite_cluster):
-    instance = {"queues": ["a", "b"], "concurrency": 2, "heartbeat": 60}
+    instance = {"queues": ["a", "b", "c"], "concurrency": 2, "heartbeat": 60}
     job = appends("{name}", args={"name": {}}, lane="app")
-    node = worker(sqlite_cluster, start=False, instance=instance, job=job)
+    node = worker(sqlite_cluster, start=False, instance=instance, job=job, mail={"run": ["true"]})
+    sqlite_cluster.fleet.submit_many("mail", [{}] * 20, queue="c")
     for name in "ab":
         sqlite_cluster.fleet.submit_many("job", [{"name": name}] * 4, queue=name)
     node.start()

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from distrib.fleet.control.housekeeping import Housekeeper
 from support.cluster import appends, gated
 from support.nodes import (
     DEPLOY,
@@ -228,6 +229,19 @@ def test_a_node_that_is_forgotten_before_its_wave_is_no_failure(sqlite_cluster):
     wait_for(lambda: rollout.resume() or is_over(rollout))
     assert (outcome(rollout), rollout.report().ok, last.lines()) == ("ok expired ok", True, ["v2"])
     assert rollout.report().retained
+
+
+def test_a_node_that_has_gone_before_its_wave_is_no_failure_and_runs_it_on_return(sqlite_cluster):
+    store, _ = sqlite_cluster.fleet.store, sqlite_cluster.node(handlers=DEPLOY)
+    gone = sqlite_cluster.node("web-2", DEPLOY, instance=EPHEMERAL | {"ttl": 2})
+    rollout = sqlite_cluster.fleet.broadcast("deploy", {"version": "v2"}, batch=1, pause="manual")
+    gone.stop()
+    wait_for(lambda: store.instances.get(gone.id).is_gone)
+    Housekeeper(store).sweep(retention=3600)
+    wait_for(lambda: rollout.resume() or is_over(rollout))
+    assert (outcome(rollout), rollout.report().ok) == ("ok queued", True)
+    gone.start()
+    wait_for(lambda: gone.lines() == ["v2"])
 
 
 def test_a_rollout_to_a_group_that_has_just_been_scaled_to_zero_is_retained(sqlite_cluster):

@@ -3,6 +3,7 @@ import pytest
 from cli.incident import HANDLERS
 from distrib import Fleet
 from distrib.errors import NoTargetsError, UsageError
+from distrib.fleet.control.retained import judge_trial
 from distrib.fleet.model.signing import generate_keys
 from distrib.fleet.model.totals import Series
 from distrib.fleet.store import topics
@@ -179,7 +180,10 @@ def test_a_failed_retry_brings_no_old_release_back_while_the_first_still_runs(sq
     fail_on(failing)
     first = deploy(sqlite_cluster, "v2")
     wait_for(lambda: statuses(first) == {"web-1": "failed", "web-2": "running"})
-    assert fleet.retry(first.id).wait(30).exit_code == 1
+    retry = fleet.retry(first.id)
+    wait_for(lambda: statuses(retry) == {"web-1": "failed"})
+    assert (retry.report().behind, retry.report().done) == (["web-2"], False)
+    judge_trial(fleet.store, first.id)
     slow.open_gate()
     wait_for(lambda: not fleet.store.retained.on_trial())
     assert [it.args for it in fleet.retained()] == [{"version": "v2"}]

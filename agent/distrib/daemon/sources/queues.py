@@ -41,7 +41,8 @@ class QueueSource(Source):
         self._refused: set[int | None] = set()
         self._lost_a_race = self._reread_due = self._was_away = self._was_rewound = False
         self._recall_due = self._is_new = True
-        self._next_queue = 0
+        #: By queue, when a task was last taken from it.
+        self._served_at: dict[str, float] = {}
         self._take_at = self._resting_until = self._burst_ends = 0.0
         self._distrust_leases_until = time.monotonic() + self._me.lease
 
@@ -195,19 +196,20 @@ class QueueSource(Source):
             self._batch.end()
 
     def _take(self) -> None:
-        queues = self._me.settings.queues
+        # So that a long queue starves no other.
+        queues = sorted(self._me.settings.queues, key=lambda it: self._served_at.get(it, 0))
         is_in_burst = time.monotonic() < self._burst_ends
         take_at = self._burst_ends if is_in_burst else math.inf
         self._take_at = 0  # until it has been through all queues
         self._busy_lanes.awaited.clear()
-        for number in range(self._next_queue, self._next_queue + len(queues)):
+        for queue in queues:
             if self._room <= 0 or self._batch.waiting:
                 return
-            queue, held = queues[number % len(queues)], len(self._held)
+            held = len(self._held)
             began = self._store.now()  # a task may become ready between the two reads
             is_drained = self._take_from(queue)
             if len(self._held) > held or self._batch.waiting:
-                self._next_queue = number + 1  # so that a long queue starves no other
+                self._served_at[queue] = time.monotonic()
             if not is_drained:
                 take_at = 0
             elif is_in_burst:

@@ -13,8 +13,6 @@ from distrib.handlers import Handler
 class _Wanted(NamedTuple):
     command: Command
     handler: Handler
-    #: Its slot, and the version of that row.
-    version: tuple[str, int | None]
     refusal: str | None = None
 
 
@@ -46,7 +44,7 @@ class RetainedSource(RetryingSource):
         self._allowed = {it.handler.name: it for it in wanted if not it.refusal}
         self.me.retained = sorted(self._newest)
         for name, old in before.items():
-            if not (new := self._newest.get(name)) or new._replace(version=old.version) != old:
+            if self._newest.get(name) != old:
                 self.start_over(name)
                 self.me.problems.set(f"retained {name}", None)
 
@@ -63,11 +61,9 @@ class RetainedSource(RetryingSource):
             if not command.selector.selects(me.id, me):
                 return None
             me.config.allow(handler.name, command, retained.envelope)
-            return _Wanted(command, handler, version)
+            return _Wanted(command, handler)
         except UsageError as refusal:
-            return _Wanted(
-                command, handler, version, refusal=f"{command.id} is rejected: {refusal}"
-            )
+            return _Wanted(command, handler, refusal=f"{command.id} is rejected: {refusal}")
 
     def run(self) -> None:
         for name, newest in self._newest.items():
@@ -92,13 +88,18 @@ class RetainedSource(RetryingSource):
                 problems.set(subject, f"{command.id} has not succeeded here: send it again")
 
     def _start(self, wanted: _Wanted) -> None:
-        versions, name, command = self.store.retained.versions, wanted.handler.name, wanted.command
+        retained, name, command = self.store.retained, wanted.handler.name, wanted.command
+
+        def is_still_retained() -> bool:
+            current = retained.in_slot_of(command)
+            return current is not None and current.command.first_id == command.first_id
+
         # It may have left the inbox because it was cancelled or replaced just now.
-        if set(versions()) == set(self._judged):
+        if set(retained.versions()) == set(self._judged):
             sender = f"retained {command.id}"
             self.start(name, wanted.handler, command.args, sender, retained_due=command.due)
             if run := self.runs.get(name):  # or that may happen while it waits in its lane
-                run.runnable.is_wanted = lambda: wanted.version in versions()
+                run.runnable.is_wanted = is_still_retained
 
     def waiting_for(self) -> list[str]:
         return [

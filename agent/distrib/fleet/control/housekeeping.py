@@ -68,6 +68,10 @@ class Housekeeper:
             if it.message.expires_at < long_ago
             or (it.is_gone and not store.messages.inbox(it.id, limit=1, bodies=False))
         ]
+        if gone:  # their inboxes are empty only because their waves have not come yet
+            rollouts = filter(None, map(store.broadcasts.find, store.rollouts.unfinished()))
+            awaited = {name for it in rollouts for name in it.targets}
+            gone = [it for it in gone if it.id not in awaited]
         return bool(store.instances.remove(gone) and self._last_instance)
 
     def _expire_inbox(self, name: str, instance: Instance | None, retention: float) -> None:

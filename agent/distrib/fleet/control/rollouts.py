@@ -105,11 +105,13 @@ class Rollout:
         release, results = [], []
         if new.released > old.released:
             wave = self._wave(old.released)
-            # One that has been forgotten, or has gone since the send, would never answer.
+            # One that has been forgotten would never answer.
             gone = set(wave) - self._store.instances.find(wave).keys()
             release = [it for it in wave if it not in gone]
             gone -= self._store.results.find(self._record.command.id, list(gone)).keys()
-            results = [Result(it, "expired", error="the node is gone", node="left") for it in gone]
+            results = [
+                Result(it, "expired", error="the node was forgotten", node="left") for it in gone
+            ]
         elif new.ending in ("skipped", "cancelled"):
             rest = self._record.targets[self._plan.start_of(new.released) :]
             # After a rewind, a node of a later wave may have run it and stored its result again.

@@ -168,7 +168,7 @@ def _lacks_worker(facts: Facts) -> bool:
 def _is_done(facts: Facts, results: dict[str, Result]) -> bool:
     if facts.progress:
         return facts.progress.is_held
-    return _lacks_worker(facts) or not any(result.awaited for result in results.values())
+    return _lacks_worker(facts) or not any(it.awaited for it in (*results.values(), *facts.earlier))
 
 
 def _rollout(facts: Facts) -> RolloutReport | None:

@@ -196,7 +196,9 @@ def pick_audience(request: Request, instances: list[Instance]) -> Audience:
     lost = [it.id for it in targets if it.state == "lost"]
     live = sum(it.state == "live" for it in targets)
     # A rollout to nodes that have all left could never succeed, and so never be retained.
-    is_for_later_nodes = request.retain and all(it.state == "left" for it in targets)
+    is_for_later_nodes = (
+        request.retain and not request.retry and all(it.state == "left" for it in targets)
+    )
     if request.pace and targets and not is_for_later_nodes:
         targets.sort(key=lambda it: (it.state != "live", natural_order(it.id)))
         plan = make_plan(request.pace, live, len(targets))

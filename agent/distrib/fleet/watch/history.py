@@ -123,7 +123,9 @@ def _candidates(store: FleetStore, filters: Filters) -> Iterator[tuple[str, Reco
         return _matching(store, filters, store.broadcasts.search(mention, filters.before, purges))
 
     purges = search(None, True) if filters.command in (None, CLEAR_CACHE, _PURGE) else iter(())
-    in_waves = search(CLEAR_CACHE, False) if filters.command == _PURGE else iter(())
+    # A search by sender finds these anyway.
+    lacks_waves = filters.command == _PURGE and not filters.sender
+    in_waves = search(CLEAR_CACHE, False) if lacks_waves else iter(())
     if not (filters.command or filters.sender):  # a flood of purges must not hide everything else
         newest = _matching(store, filters, store.broadcasts.search({}, None, True))
         shown = islice((it for it in newest if it[1]), _PURGES_SHOWN)

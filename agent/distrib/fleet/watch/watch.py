@@ -103,7 +103,8 @@ class Watch:
         self._interval = max(self._interval, 4 * (self._heard - began))
         self._report_at = time.monotonic() + self._interval
         self._expected = sum(not it.pending or it.awaited for it in report.results.values())
-        return 0.05 if report.done else 0
+        self._expected += len(report.behind)  # their answers are not among those that it counts
+        return 0.05 if report.done or report.behind else 0
 
     def _read(self) -> Report:
         return build_report(gather_facts(self._store, self._record), self._ignore_late)

@@ -80,7 +80,8 @@ def _form(module: str, upstream: str, settings: Settings, is_rewritten: bool) ->
     form = judge(key)
     if form == "opaque" or not follows_rewrites(key):
         return form
-    if is_rewritten:
+    # An internal location is reached under another URL, as by X-Accel-Redirect.
+    if is_rewritten or "internal" in settings:
         return "opaque"
     # `index` may bring a request for /a/ to a location for files, as /a/index.php.
     return form if re.fullmatch(r"/(.*/)?|@.*", location) else "loose"
@@ -95,10 +96,9 @@ def _changes_uri(statement: dict[str, Any]) -> bool:
         return not all(map(_KEEPS_URI.fullmatch, args))
     if name == "error_page":  # with =, the other page answers in this one's place
         return any(it.startswith("=") for it in args) and args[-1].startswith(("/", "$"))
-    if name == "location":  # an internal one is reached under another URL, as by X-Accel-Redirect
+    if name == "location":  # an internal one may lead on to a location that caches
         inner = {it["directive"] for it in _all(statement["block"])}
-        leads_on = any(it.endswith("_pass") or it in ("try_files", "error_page") for it in inner)
-        return "internal" in inner and leads_on
+        return "internal" in inner and not inner.isdisjoint(("try_files", "error_page"))
     if name == "set":
         return bool(args[0] == "$args")
     if name == "index":

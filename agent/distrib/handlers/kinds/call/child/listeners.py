@@ -9,9 +9,12 @@ from typing import Any
 
 
 def find_listeners() -> list[Any]:
-    """The running `QueueListener`s that have a queue to themselves."""
+    """The running `QueueListener`s that have a queue to themselves. Stopping one whose queue is
+    shared, also with other processes, may never end."""
     if not (handlers := sys.modules.get("logging.handlers")):
         return []
+    import queue
+
     targets = (getattr(it, "_target", None) for it in threading.enumerate())
     owners = (getattr(it, "__self__", None) for it in targets)
     listeners: list[Any] = [it for it in owners if isinstance(it, handlers.QueueListener)]
@@ -19,7 +22,7 @@ def find_listeners() -> list[Any]:
     return [
         listener
         for listener, own in zip(listeners, queues)  # noqa: B905
-        if hasattr(own, "put_nowait") and queues.count(own) == 1
+        if isinstance(own, (queue.Queue, queue.SimpleQueue)) and queues.count(own) == 1
     ]
 
 
