@@ -185,7 +185,7 @@ class Node:
                 return True
             file = self.cluster.url.removeprefix("sqlite:///")
             with (
-                closing(sqlite3.connect(file, timeout=1)) as db,
+                closing(sqlite3.connect(file, timeout=0)) as db,
                 suppress(sqlite3.OperationalError),
             ):
                 return db.execute("BEGIN IMMEDIATE")

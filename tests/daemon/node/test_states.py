@@ -117,13 +117,11 @@ def test_expect_sends_nothing_to_too_few_and_does_not_count_those_that_left(sqli
 
 
 def test_a_node_frozen_past_its_registration_joins_again_and_clears(cluster):
-    node = catch_up(cluster.node(instance=BRIEF))
+    node = catch_up(cluster.node(instance=BRIEF | {"ttl": 3}))
     node.freeze()
     node.fill_cache()
-    frozen = cluster.fleet.store.now()
-    wait_for(lambda: cluster.fleet.store.now() > frozen + 3 * BRIEF["ttl"] * 1e6)
-    assert states(cluster) == {"web-1": "lost"}
-    assert "may have missed commands" in waiting_for(node)[0]
+    wait_for(lambda: states(cluster) == {"web-1": "lost"})
+    assert "may have missed commands" in wait_for(lambda: waiting_for(node))[0]
     node.signal(signal.SIGCONT)
     wait_for(lambda: not node.cached())
     wait_for(lambda: states(cluster) == {"web-1": "live"})
