@@ -12,8 +12,17 @@ from distrib.errors import UsageError
 
 #: One tag or URL, or several.
 Tags = str | Iterable[str]
-#: The response headers in which a page names its tags.
-TAG_HEADERS = "Cache-Tag", "Surrogate-Key"
+#: The response headers in which a page names its tags, between commas or spaces.
+TAG_HEADERS = (
+    "Cache-Tag",  # Cloudflare
+    "Cache-Tags",  # Drupal's Varnish purger
+    "Surrogate-Key",  # Fastly
+    "X-Cache-Tags",  # FOSHttpCache
+    "X-Drupal-Cache-Tags",  # Drupal
+    "Purge-Cache-Tags",  # Drupal's HTTP purger
+    "X-Magento-Tags",  # Magento
+    "xkey",  # Varnish's xkey module
+)
 
 _WORD = re.compile(r"[^,\s]+", re.ASCII)
 _URL = re.compile(r"/|https?://[^/?#*\s]+([/?#]|\*?$)", re.IGNORECASE)
