@@ -8,6 +8,7 @@ from distrib.fleet.model.commands import Envelope
 from distrib.fleet.model.instances import Registration
 from distrib.fleet.model.purge_log import START, digest_of, read_entry
 from distrib.fleet.model.records import Record
+from distrib.fleet.store.forwarding import Forwarded
 from distrib.fleet.store.purge_log import StoredEntry
 from distrib.fleet.store.results import _LoggedResult
 from distrib.registry.store import Draft
@@ -48,6 +49,11 @@ def test_a_row_beside_the_log_opens_whole(folder):
     (row,) = rows(folder)
     body = msgspec.json.encode(row["body"])
     assert_kept(row["body"], msgspec.json.decode(body, type=TYPES[folder]))
+
+
+def test_the_state_of_forwarding_opens_whole():
+    (state,) = stored("v3", "forwarded.json")
+    assert_kept(state, msgspec.convert(state, Forwarded))
 
 
 def test_each_entry_opens_whole_and_has_its_digest():

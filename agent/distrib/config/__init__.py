@@ -162,6 +162,7 @@ class Sections(Struct):
     schedule: list[Table] = []
     stores: dict[str, str] = {}
     alerts: Table | None = None
+    purges: Table | None = None
     modx: Table | None = None
     connector: Table | None = None
 
@@ -213,6 +214,7 @@ class Config:
         self.schedule = sections.schedule
         self.stores = sections.stores
         self.alerts = sections.alerts
+        self.purges = sections.purges
         self.modx = sections.modx
         self.connector = sections.connector
         self._table = table

@@ -12,6 +12,7 @@ from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.daemon.purge_table import PurgeDrain
 from distrib.daemon.relay.relay import Relay
 from distrib.daemon.serving import ServingFile
+from distrib.daemon.sources.after_purges import AfterPurgesSource
 from distrib.daemon.sources.alerts import AlertSource
 from distrib.daemon.sources.inbox import InboxSource
 from distrib.daemon.sources.on_join import OnJoinSource
@@ -45,6 +46,7 @@ def make_parts(pipeline: Pipeline, timers: Timers) -> list[Part]:
         ServingFile(pipeline),
         ScheduleSource(pipeline, inbox, timers),
         AlertSource(pipeline, inbox),
+        AfterPurgesSource(pipeline, inbox),
         CatalogKeeper(pipeline.store, pipeline.me),
         LeaderDuties(pipeline.store, pipeline.me),
         PurgeDrain(pipeline.store, pipeline.me),

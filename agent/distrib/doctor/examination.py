@@ -43,7 +43,8 @@ def examine(path: str | None, user: str | None = None) -> Iterator[Finding]:
     yield from check_key_files(config)
     if service:
         yield from check_url_files(service, config)
-    if config.handlers or config.schedule or config.alerts or config.security.trusted_keys:
+    hooks = config.alerts or config.purges
+    if config.handlers or config.schedule or hooks or config.security.trusted_keys:
         yield from check_node_as(service, config) if service else check_node(config)
     else:
         yield ok("handlers", "none are configured, as on a sender")

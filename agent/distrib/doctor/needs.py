@@ -52,9 +52,11 @@ class Needs:
         self.users: dict[str, str] = {}
         self.escalations: dict[str, str] = {}
         alerts = _parts(config.alerts, "on_failure") if config.alerts else []
+        after = _parts(config.purges, "after") if config.purges else []
         for name, table in [
             *config.handlers.items(),
             *(("alerts.on_failure", it) for it in alerts),
+            *(("purges.after", it) for it in after),
         ]:
             for step in _steps(table):
                 self._add(name, step)

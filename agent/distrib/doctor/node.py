@@ -15,7 +15,8 @@ import msgspec
 
 from distrib.config import Config
 from distrib.config.settings import Table
-from distrib.daemon.node.config import ON_FAILURE, alert_handler, protected_paths
+from distrib.daemon.node.config import protected_paths
+from distrib.daemon.node.hooks import AFTER_PURGES, ON_FAILURE, after_purges, alert_handler
 from distrib.daemon.node.modx_site import read_site
 from distrib.daemon.node.schedule import Schedule
 from distrib.doctor.findings import Finding, ok, problem
@@ -67,6 +68,8 @@ def check_node(config: Config, is_unit: bool = False) -> Iterator[Finding]:
         try:
             if on_failure := alert_handler(config, host):
                 yield from _check_handler(on_failure, config, user)
+            if after := after_purges(config, host):
+                yield from _check_handler(after.handler, config, user)
         except DistribError as error:
             yield problem("handlers", str(error), "correct it, or the agent will not start")
 
@@ -89,10 +92,9 @@ def _check_schedules(config: Config, sound: list[Handler], host: Host) -> Iterat
 def _check_handler(handler: Handler, config: Config, user: str) -> Iterator[Finding]:
     name, own_keys = handler.name, handler.trusted_keys
     reasons = handler.check()
+    place = name if name in (ON_FAILURE, AFTER_PURGES) else f"[handlers.{name}]"
     for reason in reasons:
-        fallback = (
-            f"correct {name if name == ON_FAILURE else f'[handlers.{name}]'}, or give {user} access"
-        )
+        fallback = f"correct {place}, or give {user} access"
         message, colon, fix = reason.rpartition(": ")
         if not colon or not _ADVICE.match(fix):
             message, fix = reason, fallback

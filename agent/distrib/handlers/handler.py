@@ -18,7 +18,7 @@ from distrib.handlers.defaults import PING, built_in
 from distrib.handlers.outcome import Outcome
 from distrib.handlers.runtime.deadline import GRACE, Deadline
 from distrib.handlers.runtime.host import Host
-from distrib.handlers.runtime.job import Context, Job
+from distrib.handlers.runtime.job import Context, Job, Notice
 from distrib.handlers.runtime.life import Event, Life
 from distrib.handlers.step import BoundAction
 
@@ -160,7 +160,7 @@ class Handler:
         args: Mapping[str, Any],
         command_id: str,
         scope: Scope = EVERYTHING,
-        alert: bytes | None = None,
+        notice: Notice | None = None,
         is_join: bool = False,
         is_task: bool = False,
     ) -> Invocation:
@@ -172,7 +172,7 @@ class Handler:
             self._texts(args),
             Deadline(self.timeout),
             None if scope.is_everything else scope,
-            alert,
+            notice,
             is_join,
             is_task,
         )

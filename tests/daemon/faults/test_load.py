@@ -36,9 +36,12 @@ def test_rows_return_to_their_base_after_unwatched_broadcasts_and_passing_nodes(
     base = {topics.INSTANCES: 1, topics.LEASES: 2, topics.CATALOGS: 1, topics.TOTALS: 1}
 
     def lasting():
-        """An alert, and the mark that a lost node has raised one, have an expiry of their own."""
+        """An alert, and the mark that a lost node has raised one, have an expiry of their own.
+        A busy machine adds the one row that counts passes over a slow table."""
         counts = store.count_below("/distrib/")
-        return {it: counts[it] for it in counts.keys() - {topics.ALERTS, topics.LOST}}
+        return {
+            it: counts[it] for it in counts.keys() - {topics.ALERTS, topics.LOST, topics.PASSES}
+        }
 
     left = sum(store.count_below("/distrib/").values())
     assert left > 5

@@ -129,12 +129,16 @@ def test_a_stopping_agent_runs_them_briefly_and_stores_the_result(sqlite_cluster
 
 def test_purges_and_the_memory_lease(sqlite_cluster):
     listed = [
+        gated(on_purge="skip"),  # holds back the whole clear that follows a failed purge
         {"run": ["test", "!", "-e", "broken"]},
         appends("whole", when="failure", on_purge="skip"),
         {"memory": "memory", "when": "always"},
     ]
     handlers = {"clearCache": {"steps": listed}}
-    node = catch_up(sqlite_cluster.node(handlers=handlers, instance={"heartbeat": 0.5}))
+    node = sqlite_cluster.node(handlers=handlers, start=False, instance={"heartbeat": 0.5})
+    node.open_gate()
+    node.start()
+    catch_up(node).close_gate()
     cache = Cache("test", path=node.folder / "memory", lag=0)
     for key in "purged", "kept":
         wait_for(lambda key=key: cache.get_or_set(key, lambda: "old", [key]) and cache.get(key))

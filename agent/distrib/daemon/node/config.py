@@ -1,14 +1,11 @@
 """What a config allows this node to do. A reload builds a new one, or fails and changes nothing."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
 from distrib.config import Config
-from distrib.config.settings import Table
+from distrib.daemon.node.hooks import after_purges, alert_handler
 from distrib.daemon.node.modx_site import ModxSite, read_site
 from distrib.daemon.node.schedule import Schedule
 from distrib.errors import ConfigError, UsageError
@@ -17,8 +14,6 @@ from distrib.fleet.model.signing import TrustedKeys
 from distrib.fleet.store import sqlite_file
 from distrib.handlers import Handler, HandlerTable, Host
 from distrib.registry.logins import is_same_database
-
-ON_FAILURE = "alerts.on_failure"
 
 
 class NodeConfig:
@@ -40,6 +35,7 @@ class NodeConfig:
         self.protected = protected_paths(config, self.site, self.handlers.values())
         self.schedules = self._schedules()
         self.on_failure = alert_handler(config, host)
+        self.after_purges = after_purges(config, host)
 
     def reloaded(self, host: Host) -> "NodeConfig":
         old, new = self.parsed, Config(self.parsed.path)
@@ -76,31 +72,6 @@ class NodeConfig:
             if entries.setdefault(entry.key, entry) is not entry:
                 raise table.error("it repeats an earlier entry: remove one")
         return entries
-
-
-class AlertSettings(Struct):
-    on_failure: Table
-
-
-def alert_handler(config: Config, host: Host) -> Handler | None:
-    """It is in no handler table, so no sender can run it."""
-    if config.alerts is None:
-        return None
-    table = config.alerts.parse(AlertSettings).on_failure
-    own = {"args": {"summary": {}}, "lane": ON_FAILURE, "signed": False}
-    for key in table.data.keys() & {
-        *own,
-        "on_join",
-        "coalesce",
-        "trusted_keys",
-        "repeatable",
-        "block_traffic",
-    }:
-        raise table.error("an alert does not take this key", key)
-    handler = Handler(ON_FAILURE, replace(table, data={"timeout": 60, **table.data, **own}), host)
-    with table.checking():  # a summary is free text, and must be refused now if it would be code
-        handler.bind({"summary": "deploy has failed on web-1"})
-    return handler
 
 
 def protected_paths(

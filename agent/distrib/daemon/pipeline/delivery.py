@@ -15,6 +15,7 @@ from distrib.fleet.model.results import Result, Status
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.fleet.store import FleetStore
 from distrib.handlers import Handler
+from distrib.handlers.runtime.job import Notice
 from distrib.registry.store import FOREVER, Message
 
 NO_ROLLBACK = (
@@ -85,7 +86,7 @@ class Runnable(Struct, eq=False):
     #: other, and a repeatable run is then not journaled at all.
     due: int = 0
     scope: Scope = EVERYTHING
-    alert: bytes | None = None
+    notice: Notice | None = None
     is_join: bool = False
     #: Asked just before it starts. If false, it ends as cancelled.
     is_wanted: Callable[[], bool] | None = None

@@ -147,7 +147,7 @@ class Lanes(Part):
             is_join = first.is_join and len(group) == 1
             is_task = all(it.delivery.queue for it in starting)
             invocation = handler.invoke(
-                first.args, starting[-1].delivery.id, scope, first.alert, is_join, is_task
+                first.args, starting[-1].delivery.id, scope, first.notice, is_join, is_task
             )
             execution = self.executions[lane] = Execution(starting, invocation, now)
             self.started += 1

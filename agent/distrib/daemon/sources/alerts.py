@@ -17,6 +17,7 @@ from distrib.fleet.model.totals import FAILURES, Alert
 from distrib.fleet.store.leases import ALERTING
 from distrib.fleet.watch.broadcast import Broadcast
 from distrib.handlers import Handler
+from distrib.handlers.runtime.job import Notice
 
 _KEY = "alert"
 _BETWEEN_ATTEMPTS = 5
@@ -79,9 +80,9 @@ class AlertSource(RetryingSource):
             self._taken = ""
 
     def _start(self, handler: Handler, content: dict[str, Any]) -> None:
-        args = {"summary": content["summary"]}
+        args, data = {"summary": content["summary"]}, msgspec.json.encode(content)
         try:
-            self.start(_KEY, handler, args, _KEY, alert=msgspec.json.encode(content))
+            self.start(_KEY, handler, args, _KEY, notice=Notice(data, {"alert": content}))
             self._attempts += 1
         except UsageError as error:
             self.me.problems.set(_KEY, str(error))

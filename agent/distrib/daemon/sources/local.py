@@ -22,6 +22,7 @@ from distrib.fleet.model.results import Result
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.fleet.store.broadcasts import Tick
 from distrib.handlers import Handler
+from distrib.handlers.runtime.job import Notice
 
 _LONGEST_PAUSE = 60
 
@@ -61,7 +62,7 @@ class LocalSource(Part):
         tick: Tick | None = None,
         scope: Scope = EVERYTHING,
         schedule: tuple[str, int] = ("", 0),
-        alert: bytes | None = None,
+        notice: Notice | None = None,
     ) -> None:
         """Runs a handler with no signature, so the source must be as trusted as the config.
 
@@ -83,7 +84,7 @@ class LocalSource(Part):
             delivery = Delivery(self.inbox, message, me.id, name=handler.name, command=command)
             due, is_join = release.due if release else 0, sender == JOIN_SENDER
             runnable = Runnable(
-                delivery, handler, bound, due, scope, alert, is_join, release=release
+                delivery, handler, bound, due, scope, notice, is_join, release=release
             )
             self.runs[key] = LocalRun(runnable, args)
             self.inbox.accept(runnable)

@@ -9,6 +9,7 @@ from distrib.fleet.model.instances import Cursor
 from distrib.fleet.store import topics
 from distrib.fleet.store.audit import AuditStore
 from distrib.fleet.store.broadcasts import BroadcastStore
+from distrib.fleet.store.forwarding import ForwardingStore
 from distrib.fleet.store.instances import InstanceStore
 from distrib.fleet.store.leases import LeaseStore
 from distrib.fleet.store.ledger import LedgerStore
@@ -51,6 +52,7 @@ class FleetStore:
         self.rollouts = RolloutStore(sql)
         self.purges = PurgeStore(sql)
         self.log = LogStore(sql)
+        self.forwarding = ForwardingStore(sql)
         self.leases = LeaseStore(sql)
         self.ledger = LedgerStore(sql)
         self.outputs = OutputStore(sql)

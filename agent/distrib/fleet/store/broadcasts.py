@@ -19,6 +19,7 @@ from distrib.fleet.model.records import Record
 from distrib.fleet.model.scopes import EVERYTHING, Scope
 from distrib.fleet.store import topics
 from distrib.fleet.store.bursts import Bursts
+from distrib.fleet.store.forwarding import ForwardingStore
 from distrib.fleet.store.ledger import opening_draft
 from distrib.fleet.store.purge_log import TRIES, Head, LogStore, StoredEntry
 from distrib.fleet.store.retained import held_key, slot_drafts
@@ -68,6 +69,7 @@ class BroadcastStore(Section):
         super().__init__(sql)
         self.bursts = Bursts(sql)
         self._log = LogStore(sql)
+        self._forwarding = ForwardingStore(sql)
 
     def commit(self, batch: Sequence[Prepared], within: Any = None) -> bool:
         """One command, or many tasks for one queue, in one transaction.
@@ -78,6 +80,7 @@ class BroadcastStore(Section):
             return self._append_in_turn(batch[0])
         new, replacing, wake = _drafts(batch[0])
         new += [draft for prepared in batch[1:] for draft in _drafts(prepared)[0]]
+        new += self._forwarding.marks_for(batch[0].record.command)
         if within is not None:
             self._sql.put_within(within, new)
             return True
@@ -107,7 +110,8 @@ class BroadcastStore(Section):
 
         def along(cursor: Cursor) -> list[Draft]:
             if record.targets:
-                return _drafts(replace(prepared, record=replace(record, entry=cursor)))[0]
+                new = _drafts(replace(prepared, record=replace(record, entry=cursor)))[0]
+                return new + self._forwarding.marks_for(command)
             opening = [opening_draft(record, it.live)] if record.is_asked else []
             return [*opening, _receipt_draft(prepared)] if record.key else opening
 

@@ -4,7 +4,7 @@ from distrib.fleet.store import topics
 from distrib.fleet.store.section import Section
 from distrib.registry.store import Draft, Message
 
-HOUSEKEEPING, DRAINING, ALERTING = "housekeeping", "draining", "alerting"
+HOUSEKEEPING, DRAINING, ALERTING, FORWARDING = "housekeeping", "draining", "alerting", "forwarding"
 
 
 class LeaseStore(Section):

@@ -120,15 +120,22 @@ class LogStore(Section):
 
     def ask(self, record: Record, expected: int) -> None:
         """Has the nodes store their results of a purge, which their cursors would tell later."""
-        now = self._sql.now()
-        entry = LogEntry(purge_log.FORMAT, self._sql.new_key(now), now, asks=record.command.id)
 
         def opening(_: Cursor) -> list[Draft]:
             is_open = self._sql.get(topics.OPEN_BULK, record.command.id, most_bytes=0)
             return [] if is_open else [opening_draft(record, expected)]
 
+        self._ask(record.command.id, expected, opening)
+
+    def ask_for_cursors(self, fleet_size: int) -> None:
+        """A node that is asked about a purge which it does not know sends a heartbeat."""
+        self._ask("cursors", fleet_size, lambda _: ())
+
+    def _ask(self, about: str, fleet_size: int, along: Callable[[Cursor], Sequence[Draft]]) -> None:
+        now = self._sql.now()
+        entry = LogEntry(purge_log.FORMAT, self._sql.new_key(now), now, asks=about)
         for _ in range(TRIES):
-            if self.append(self.head(), entry, expected, along=opening):
+            if self.append(self.head(), entry, fleet_size, along=along):
                 return
 
     def answer(self, record: Record, result: Result, is_news: bool) -> bool:

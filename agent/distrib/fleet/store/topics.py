@@ -36,6 +36,8 @@ TOTALS = "/distrib/totals/"
 FAILURES = "/distrib/failures/"
 #: The alerts that no node has run yet, and the states of nodes that have raised one.
 ALERTS, LOST = "/distrib/alerts/", "/distrib/lost/"
+#: How far `[purges] after` has come, and the ids of the broadcasts that it has yet to get.
+FORWARDED, UNFORWARDED = "/distrib/forwarded/", "/distrib/unforwarded/"
 #: Who has paused, resumed, cancelled or retried a command.
 ACTS = "/distrib/acts/"
 #: By a config's digest, its handlers' arguments and its schedules.

@@ -39,7 +39,7 @@ class Http(Action, dict=True):
     def run(self, job: Job) -> Outcome:
         from distrib.handlers.kinds.http_exchange import Exchange
 
-        request = self._template.fill(job.texts, job.args, job.alert)
+        request = self._template.fill(job.texts, job.args, job.notice and job.notice.json)
         suspects = self._template.encoded_slashes(job.texts)
         give_up_at, failures = time.monotonic() + self._template.retry_for, 0
         while True:

@@ -56,9 +56,9 @@ class Run(Action):
     def run(self, job: Job) -> Outcome:
         argv = [job.fill(word) for word in self.argv]
         try:
-            if job.alert is None:
+            if job.notice is None:
                 return job.spawn(argv, output=job.output)
-            with anonymous_file(job.alert) as stdin:
+            with anonymous_file(job.notice.json) as stdin:
                 return job.spawn(argv, stdin, output=job.output)
         finally:
             job.context.host.program_ended_at = time.monotonic()

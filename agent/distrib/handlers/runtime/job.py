@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from msgspec import Struct, field, json, structs
 
@@ -20,6 +20,15 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CHECK_TIMEOUT = 30
 
 
+class Notice(NamedTuple):
+    """What the agent tells a hook, such as an alert."""
+
+    #: A program reads it, and a request sends it.
+    json: bytes
+    #: A function gets those that it names.
+    arguments: Mapping[str, Any]
+
+
 class Job(Struct, frozen=True):
     """One run. `args` holds typed values, and `texts` the text that replaces each `{name}`."""
 
@@ -30,8 +39,7 @@ class Job(Struct, frozen=True):
     deadline: Deadline
     #: For a purge, the tags and URLs that are stale. None if everything is.
     scope: Scope | None = None
-    #: For an alert, its JSON.
-    alert: bytes | None = None
+    notice: Notice | None = None
     #: Whether it runs only because of `on_join`, and for no command.
     is_join: bool = False
     #: Whether it came from a queue.

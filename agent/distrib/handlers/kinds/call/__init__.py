@@ -3,8 +3,6 @@
 import sys
 from pathlib import Path
 
-import msgspec
-
 from distrib.handlers import Action, Context, Job, Outcome, templates
 from distrib.handlers.kinds.call.pool import Pool
 from distrib.handlers.kinds.call.worker import Mode, Worker
@@ -36,9 +34,9 @@ class Call(Action, dict=True):
             pool.close()
 
     def run(self, job: Job) -> Outcome:
-        args = {**job.args, "alert": msgspec.json.decode(job.alert)} if job.alert else job.args
+        args = {**job.args, **job.notice.arguments} if job.notice else job.args
         # Arguments that are meant for other steps or for `env` need not be in the signature.
-        spare = list(args) if job.is_step or job.alert else []
+        spare = list(args) if job.is_step or job.notice else []
         for value in job.context.env.values():
             spare += templates.names(value)
         pool = self._pool
