@@ -39,7 +39,7 @@ def request(address: Address, params: Mapping[str, bytes], timeout: float) -> Re
             if kind == _END:
                 return Response(streams[_STDOUT], streams[_STDERR])
             streams[kind] = (streams.get(kind, b"") + data)[-_KEPT_BYTES:]
-    raise ConnectionResetError("it closed the connection without an answer")
+    raise ConnectionError("it closed the connection without an answer")
 
 
 def _connect(address: Address, timeout: float) -> socket.socket:

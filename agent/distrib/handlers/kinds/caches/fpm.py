@@ -44,6 +44,11 @@ class FpmScript:
 
     def ask(self, verb: str, job: Job, shape: type[_Report]) -> _Report:
         response = self._request(verb, job)
+        if not response.stdout:
+            raise FpmError(
+                f"PHP at {self._listener} gave an empty answer: see FPM's log. A worker exits "
+                "while another user's request outlasts opcache.force_restart_timeout"
+            )
         if not (printed := _REPORT.search(response.stdout)):
             said = (response.stderr or response.stdout).decode(errors="replace").strip()
             raise FpmError(
@@ -70,11 +75,6 @@ class FpmScript:
             fix = f"start PHP-FPM, or correct {self._kind}"
             if isinstance(error, PermissionError):
                 fix = "give the agent's user a pool of its own, as opcache-pool.conf does"
-            elif isinstance(error, ConnectionResetError):
-                fix = (
-                    "see FPM's log. A worker exits if it may not kill another user's request "
-                    "that has outlasted opcache.force_restart_timeout"
-                )
             raise FpmError(
                 f"cannot reach {self._listener} ({error.strerror or error}): {fix}"
             ) from None
