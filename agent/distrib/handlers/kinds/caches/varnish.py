@@ -1,32 +1,23 @@
 """`varnish`: bans objects by URL, by tag or all, through config/examples/varnish.vcl."""
 
-import re
-import string
-from collections.abc import Iterator
+from http import HTTPStatus
 
 from msgspec.structs import replace
 
-from distrib.common.grammar import parse_url, tag_words
 from distrib.common.text import counted
 from distrib.config.settings import Duration
 from distrib.errors import UsageError
-from distrib.fleet.model.scopes import EVERYTHING, Scope
+from distrib.fleet.model.scopes import EVERYTHING
 from distrib.handlers import Action, Context, Job, Outcome
 from distrib.handlers.kinds.caches.repeating import Repeater
+from distrib.handlers.kinds.caches.varnish_bans import BAN_EVERYTHING, scoped_bans
 from distrib.handlers.kinds.http_request import RequestTemplate
 from distrib.handlers.runtime.deadline import Deadline
 
-_EVERYTHING = "obj.status != 0"
-# Varnish fetched these before it had our VCL, so their URLs and tags are not known.
-_UNMARKED = "obj.http.Distrib-Marked != 1"
-# By default, Varnish takes headers of 8 KiB. A byte of a URL takes up to 22 in a pattern.
-_PATTERN_LENGTH = 7000
-_URL_BYTES = 300
 #: Each cached object is tested against each ban, so past this many one for everything is cheaper.
 _MOST_BANS = 64
-_LETTERS = (string.ascii_letters + string.digits).encode()
-_ESCAPED_LETTER = re.compile(r"%(25)*(3[0-9]|[46][1-9a-f]|[57][0-9a])", re.IGNORECASE)
 _CONFIRMATION = "distrib: ok"
+_OLD_VCL = "has an older varnish.vcl, so each purge bans everything: load the current one"
 
 
 class Varnish(Action, dict=True):
@@ -56,13 +47,14 @@ class Varnish(Action, dict=True):
     def check(self, context: Context) -> list[str]:
         """Without a ban, the VCL only confirms that it is there."""
         outcome = self._send({}, Job.for_check(context).deadline)
-        return [outcome.error] if outcome.error else []
+        problem = outcome.error or outcome.output
+        return [problem] if problem else []
 
     def _ban(self, job: Job) -> Outcome:
         scope = job.scope or EVERYTHING
-        bans, output = [_EVERYTHING], "banned everything"
+        bans, output = [BAN_EVERYTHING], "banned everything"
         if not scope.is_everything:
-            if len(scoped := list(_bans(scope))) <= _MOST_BANS:
+            if len(scoped := list(scoped_bans(scope))) <= _MOST_BANS:
                 bans = scoped
                 names = counted(len(scope.tags), "tag"), counted(len(scope.urls), "URL")
                 output = f"banned {' and '.join(it for it in names if not it.startswith('0'))}"
@@ -71,9 +63,15 @@ class Varnish(Action, dict=True):
         for ban in bans:
             if (outcome := self._send({"Distrib-Ban": ban}, job.deadline)).status != "ok":
                 return outcome
+            if outcome.output:  # an older VCL may have stored too few of an object's tags and URLs
+                whole = self._send({"Distrib-Ban": BAN_EVERYTHING}, job.deadline)
+                if whole.status != "ok":
+                    return whole
+                return Outcome(output=f"banned everything; {outcome.output}")
         return Outcome(output=output)
 
     def _send(self, headers: dict[str, str], deadline: Deadline) -> Outcome:
+        """It has output only if an older VCL confirmed, which does so with a 200."""
         from distrib.handlers.kinds.http_exchange import Exchange
 
         request = self._request._replace(headers=self._request.headers | headers)
@@ -84,7 +82,8 @@ class Varnish(Action, dict=True):
         if exchange.status is None:
             error = f"{outcome.error}: start Varnish, or correct varnish"
         elif outcome.output == _CONFIRMATION:
-            return Outcome()
+            is_current = exchange.status == HTTPStatus.ACCEPTED
+            return Outcome(output="" if is_current else f"{place} {_OLD_VCL}")
         elif outcome.output.startswith("distrib: "):
             error = f"{place} refused: {outcome.output.removeprefix('distrib: ')}"
         else:  # even a 200 is no proof: Varnish passes a method that it does not know to the site
@@ -93,46 +92,3 @@ class Varnish(Action, dict=True):
                 "put distrib's varnish.vcl at the top of its VCL, and reload it"
             )
         return Outcome("failed", error=error)
-
-
-def _bans(scope: Scope) -> Iterator[str]:
-    """Users' text enters only as letters, digits and escapes, so it cannot change a ban."""
-    yield _UNMARKED
-    for tags in _alternatives(["".join(map(_literal, it)) for it in tag_words(scope.tags)]):
-        yield rf"obj.http.Distrib-Tags ~ (?:^|[\s,])(?:{tags})(?:$|[\s,])"
-    for urls in _alternatives([_url_pattern(url) for url in scope.urls]):
-        yield rf"obj.http.Distrib-Urls ~ (?:^|\s)(?:{urls})"
-
-
-def _alternatives(patterns: list[str]) -> Iterator[str]:
-    joined = ""
-    for pattern in patterns:
-        if joined and len(joined) + len(pattern) >= _PATTERN_LENGTH:
-            yield joined
-            joined = ""
-        joined += f"|{pattern}" if joined else pattern
-    if joined:
-        yield joined
-
-
-def _url_pattern(text: str) -> str:
-    url = parse_url(text)
-    # Letters are rarely escaped, and allowing for it everywhere would make patterns much longer.
-    plain = b"" if _ESCAPED_LETTER.search(text) else _LETTERS
-    pattern = "".join(
-        chr(it) if it in plain else _any_spelling(it) for it in url.target[:_URL_BYTES]
-    )
-    is_prefix = url.is_prefix or len(url.target) > _URL_BYTES
-    return pattern if is_prefix else rf"{pattern}(?:$|[?&\s])"
-
-
-def _any_spelling(byte: int) -> str:
-    if byte == ord("/"):
-        return "(?i:/|%(?:25)*2f)+"
-    if byte == ord(" "):
-        return "(?i:[+]|%(?:25)*2[0b])"
-    return f"(?i:{_literal(byte)}|%(?:25)*{byte:02x})"
-
-
-def _literal(byte: int) -> str:
-    return chr(byte) if bytes([byte]).isalnum() else rf"\x{byte:02x}"
