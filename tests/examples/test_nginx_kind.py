@@ -203,17 +203,6 @@ def test_a_response_in_flight_goes_later_even_after_a_reload(
     wait_for(lambda: not helpers())
 
 
-def test_a_repeat_that_fails_fails_the_next_purge_once(tmp_path, handler, purge):
-    (folder := tmp_path / "pages").mkdir()
-    nginx = handler(nginx="pages", again_after=0.5)
-    assert purge(nginx, ["a"]).status == "ok"
-    folder.rmdir()
-    wait_for(lambda: not any(it.name == "distrib-finishing" for it in threading.enumerate()))
-    folder.mkdir()
-    assert purge(nginx, ["a"]).error.startswith("after an earlier purge, cannot purge")
-    assert purge(nginx, ["a"]).status == "ok"
-
-
 def helpers():
     found = []
     for child in psutil.Process().children():

@@ -32,7 +32,14 @@ class Varnish(Action, dict=True):
             self._request = RequestTemplate(self.varnish, "DISTRIB").fill({}, {})
         except (ValueError, KeyError, UsageError):
             raise ValueError('varnish must be a URL, such as "http://127.0.0.1:6091"') from None
-        self._repeater = Repeater(lambda job: self._ban(job).error, self.again_after)
+        name = f"Varnish at {self._request.address}"
+        self._repeater = Repeater(lambda job: self._ban(job).error, self.again_after, name)
+
+    def start(self, context: Context) -> None:
+        self._repeater.start(context)
+
+    def stop(self, context: Context) -> None:
+        self._repeater.stop(context)
 
     @property
     def works_after_result(self) -> bool:
@@ -40,8 +47,8 @@ class Varnish(Action, dict=True):
 
     def run(self, job: Job) -> Outcome:
         outcome = self._ban(job)
-        if outcome.status == "ok" and (late := self._repeater.add(job)):
-            return replace(outcome, status="failed", error=late)
+        if outcome.status == "ok":
+            self._repeater.add(job)
         return outcome
 
     def check(self, context: Context) -> list[str]:

@@ -38,19 +38,15 @@ class Nginx(Action, dict=True):
         self._caches = list(map(self._new_cache, self.folders))
 
     def start(self, context: Context) -> None:
-        for folder, helper, _ in self._caches:
+        for folder, helper, repeater in self._caches:
+            repeater.start(context)
             helper.begin(self._request("index_pages", folder), route_to(folder, context.account))
 
     def stop(self, context: Context) -> None:
         # New ones, since a queued command may start it again while the old still have repeats.
         old, self._caches = self._caches, list(map(self._new_cache, self.folders))
-
-        def close() -> None:
-            for _, helper, repeater in old:
-                repeater.wait()
-                helper.close()
-
-        context.host.finish_later(close)
+        for _, helper, repeater in old:
+            repeater.stop(context, then=helper.close)
 
     @property
     def works_after_result(self) -> bool:
@@ -62,8 +58,8 @@ class Nginx(Action, dict=True):
             reply = self._purge(folder, helper, job)
             if reply.problems and job.stopped:
                 return job.deadline.verdict()
-            late = repeater.add(job, had_pages=reply.removed > 0)
-            problems += [*reply.problems, late] if late else reply.problems
+            repeater.add(job, had_pages=reply.removed > 0)
+            problems += reply.problems
             notes += reply.notes
             removed += reply.removed
         output = "; ".join([f"removed {counted(removed, 'response')}", *dict.fromkeys(notes)])
@@ -86,7 +82,7 @@ class Nginx(Action, dict=True):
         def purge_again(job: Job) -> str | None:
             return "; ".join(self._purge(folder, helper, job).problems)
 
-        return folder, helper, Repeater(purge_again, self.again_after)
+        return folder, helper, Repeater(purge_again, self.again_after, str(folder))
 
     def _purge(self, folder: Path, helper: Helper, job: Job) -> HelperReply:
         scope = job.scope or EVERYTHING
