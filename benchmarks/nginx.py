@@ -1,6 +1,12 @@
-"""The time of one purge in a large cache that a real nginx has filled, and the index's memory."""
+"""The time of one purge in a large cache that a real nginx has filled, and the index's memory.
+
+With --misses, the time of a purge after a reload, while pages are being stored at that rate.
+"""
 
 import argparse
+import hashlib
+import itertools
+import multiprocessing
 import os
 import platform
 import socket
@@ -66,6 +72,7 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.nginx", description=__doc__)
     parser.add_argument("--files", type=int, default=100_000)
     parser.add_argument("--purges", type=int, default=50, help="for each row")
+    parser.add_argument("--misses", type=int, default=0, help="a second")
     return parser.parse_args()
 
 
@@ -87,9 +94,59 @@ def start(host, **keys):
     return handler, took, helper.memory_info().rss / 1e6
 
 
+def store(folder, sample, number):
+    """Writes a copy of page 0 under another URL, as nginx does with use_temp_path=off.
+
+    One client could not make a real nginx miss this often, and leave a core for the helper.
+    """
+    name = hashlib.md5(url(number).encode()).hexdigest()
+    path = f"{folder}/{name[-1]}/{name[-3:-1]}/{name}"
+    with open(temp := f"{path}.{number:010}", "wb", buffering=0) as file:
+        file.write(sample.replace(b"0000000", b"%07d" % number))
+    os.rename(temp, path)
+
+
+def keep_missing(folder, sample, options, stored):
+    began = time.monotonic()
+    for count in itertools.count():
+        if count % 40 == 0:
+            time.sleep(max(0, began + count / options.misses - time.monotonic()))
+            stored.value = count
+        store(folder, sample, count % options.files)
+
+
+def reload_under_misses(nginx, host, options):
+    nginx.fetch([0, 0])
+    folder = nginx.folder / "pages"
+    sample = next(folder.glob("*/*/*")).read_bytes()
+    for level in range(16**3):
+        (folder / f"{level % 16:x}/{level // 16:02x}").mkdir(parents=True, exist_ok=True)
+    for number in range(options.files):
+        store(folder, sample, number)
+    stored, began = multiprocessing.RawValue("q"), time.monotonic()
+    misses = multiprocessing.Process(target=keep_missing, args=(folder, sample, options, stored))
+    misses.start()
+    try:
+        # A reload starts the handler anew.
+        handler, first, _ = start(host, nginx="pages", key=KEY, again_after=0)
+        times = []
+        for number in range(options.purges):
+            store(folder, sample, new := options.files + number)
+            times.append(timed(handler, Scope(urls=(url(new),)), 1))
+        rate = stored.value / (time.monotonic() - began)
+    finally:
+        misses.kill()
+    print(f"{options.files:,} files, {rate:,.0f} misses a second, load {os.getloadavg()[0]:.1f}")
+    print(f"The first purge took {first / 1000:.1f} s.", end=" ")
+    print(f"Later ones: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms.")
+
+
 def main():
     options = parse_options()
     with Nginx() as nginx, closing(Host(nginx.folder, nginx.folder, "bench", [], print)) as host:
+        if options.misses:
+            reload_under_misses(nginx, host, options)
+            return
         *_, idle = start(host, nginx="pages", key=KEY, again_after=0)
         host.close()
         nginx.fetch(range(options.files))

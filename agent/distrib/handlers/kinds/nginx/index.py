@@ -1,12 +1,14 @@
 """Every page of one cache, kept up to date through inotify.
 
 A folder is watched before it is listed, so no file falls between the two. Whenever notices may have
-been lost, the index is built anew.
+been lost, the index is built anew. The kernel keeps only so many notices, so they are also applied
+during a build.
 """
 
 import errno
 import os
 import re
+from contextlib import suppress
 
 from . import inotify
 from .files import Page, read_page
@@ -14,7 +16,9 @@ from .files import Page, read_page
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}")
 _TEMP_FILE = re.compile(r"([0-9a-f]{32}\.)?\d{10}")
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR)
-_LOST_TRACK = inotify.OVERFLOW | inotify.IGNORED | inotify.MOVE_SELF
+_LOST_FOLDER = inotify.IGNORED | inotify.MOVE_SELF
+#: Long work reads the notices after this many files.
+FILES_PER_TURN = 256
 
 
 class Index:
@@ -28,47 +32,67 @@ class Index:
         self.watcher: inotify.Inotify | None = None
         self._sample = sample
         self._root: tuple[str, int, int] | None = None
+        self._unread_folders: list[str] = []
+        self._has_overflowed = False
 
     def update(self, root: str) -> None:
         """Afterwards it has every file that was in place before the call."""
         status = os.stat(root)
-        self.follow()
-        if self.watcher and self._root == (root, status.st_dev, status.st_ino):
+        identity = root, status.st_dev, status.st_ino
+        self._catch_up()
+        if self.watcher and self._root == identity and not self._has_overflowed:
             return
         self._stop_watching()
-        self._root, self.stranger = (root, status.st_dev, status.st_ino), None
+        self._root, self.stranger, self._has_overflowed = identity, None, False
         self.pages.clear()
-        try:
+        with suppress(OSError):
             self.watcher = None if self._sample else inotify.Inotify()
-        except OSError:
-            self.watcher = None
+        self._unread_folders = [root]
         try:
-            self._add_folder(root)
+            self._read_folders()
         except OSError:
             self._stop_watching()
             raise
 
     def follow(self) -> None:
         """Applies the notices that have come. If it cannot, the next `update` reads every file."""
+        self._catch_up()
+        if self.watcher and self._root and self._has_overflowed:  # now, so that no purge waits
+            try:
+                self.update(self._root[0])
+            except OSError:
+                self._stop_watching()
+
+    def _catch_up(self) -> None:
         try:
-            for mask, folder, name in self.watcher.events() if self.watcher else ():
-                self._apply(mask, f"{folder}/{name}", name)
-                if not self.watcher:
-                    return
-        except OSError:  # that update reports it
+            self._apply_notices()
+            self._read_folders()
+        except OSError:  # the next update reports it
             self._stop_watching()
 
-    def _apply(self, mask: int, path: str, name: str) -> None:
-        has_left = mask & (inotify.DELETE | inotify.MOVED_FROM)
-        if mask & _LOST_TRACK:  # also when a watched folder is moved or deleted
-            self._stop_watching()
-        elif mask & inotify.IS_FOLDER:
-            if not has_left and not _is_set_aside(name):
-                self._add_folder(path)
-        elif has_left:
-            self.pages.pop(path, None)
-        elif _CACHE_FILE.fullmatch(name):
-            self._add_file(path)
+    def _apply_notices(self) -> None:
+        for mask, folder, name in self.watcher.events() if self.watcher else ():
+            path, has_left = f"{folder}/{name}", mask & (inotify.DELETE | inotify.MOVED_FROM)
+            if mask & _LOST_FOLDER:  # a watched folder was moved or deleted
+                self._stop_watching()
+                return
+            if mask & inotify.OVERFLOW:
+                self._has_overflowed = True
+            elif mask & inotify.IS_FOLDER:
+                if not has_left and not _is_set_aside(name):
+                    self._unread_folders.append(path)
+            elif has_left:
+                self.pages.pop(path, None)
+            elif _CACHE_FILE.fullmatch(name):
+                self._add_file(path)
+
+    def _read_folders(self) -> None:
+        while self._unread_folders:
+            try:
+                self._add_folder(self._unread_folders.pop())
+            except OSError as error:
+                if error.errno not in _GONE:
+                    raise
 
     def _add_folder(self, folder: str) -> None:
         try:
@@ -76,24 +100,21 @@ class Index:
                 self.watcher.watch(folder)
         except OSError:
             self._stop_watching()
-        try:
-            with os.scandir(folder) as listing:
-                entries = list(listing)
-        except OSError as error:
-            if error.errno in _GONE:
-                return
-            raise
-        for entry in entries:
-            if self._sample and len(self.pages) >= self._sample:
-                return
-            if _is_set_aside(entry.name):
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                self._add_folder(entry.path)
-            elif _CACHE_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                self._add_file(entry.path)
-            elif not _TEMP_FILE.fullmatch(entry.name):
-                self.stranger = entry.path
+        with os.scandir(folder) as entries:
+            for number, entry in enumerate(entries):
+                if self._sample and len(self.pages) >= self._sample:
+                    self._unread_folders.clear()
+                    return
+                if number % FILES_PER_TURN == 0:
+                    self._apply_notices()
+                if _is_set_aside(entry.name):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    self._unread_folders.append(entry.path)
+                elif _CACHE_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    self._add_file(entry.path)
+                elif not _TEMP_FILE.fullmatch(entry.name):
+                    self.stranger = entry.path
 
     def _add_file(self, path: str) -> None:
         self.pages.pop(path, None)

@@ -1,8 +1,10 @@
 """Linux's notices of changes in folders. Each is queued before the call that caused it returns."""
 
 import ctypes
+import fcntl
 import os
 import struct
+import termios
 from collections.abc import Iterator
 
 CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x8, 0x40, 0x80, 0x100, 0x200
@@ -30,17 +32,14 @@ class Inotify:
         self._folders[_checked(watch)] = folder
 
     def events(self) -> Iterator[tuple[int, str, str]]:
-        """What has happened, in which folder and to which name, until the queue is empty."""
-        while True:
-            try:
-                data, at = os.read(self._descriptor, 64 * 1024), 0
-            except BlockingIOError:
-                return
-            while at < len(data):
-                watch, mask, _, length = _EVENT.unpack_from(data, at)
-                at += _EVENT.size + length
-                name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
-                yield mask, self._folders.get(watch, ""), name
+        """What has happened before the call, in which folder and to which name."""
+        (size,) = struct.unpack("i", fcntl.ioctl(self._descriptor, termios.FIONREAD, bytes(4)))
+        data, at = os.read(self._descriptor, size) if size else b"", 0
+        while at < len(data):
+            watch, mask, _, length = _EVENT.unpack_from(data, at)
+            at += _EVENT.size + length
+            name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
+            yield mask, self._folders.get(watch, ""), name
 
     def close(self) -> None:
         os.close(self._descriptor)

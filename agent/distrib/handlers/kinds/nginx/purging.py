@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, islice
 
 from distrib.common.grammar import parse_url
 from distrib.handlers.folders.links import resolve
@@ -11,7 +11,7 @@ from distrib.handlers.folders.mounts import read_mounts
 from distrib.handlers.folders.opening import Unclearable, explain, open_cache, open_resolved
 from distrib.handlers.folders.protocol import HelperReply, Session
 
-from .index import Index
+from .index import FILES_PER_TURN, Index
 from .invalidating import Invalidator
 from .keys import KeyForm
 from .matching import by_tags, by_urls
@@ -66,7 +66,7 @@ def _purge(
     if not pages and index.stranger:
         notes.append(f"{folder} holds other files, and no cached response")
     if tags and pages and not any(page.tags for page in pages.values()):
-        notes.append("no cached response has a Cache-Tag or Surrogate-Key header")
+        notes.append("no cached response has a Cache-Tag header, or another with tags")
     if tags or urls:
         stale = by_urls(pages, [parse_url(url) for url in urls], form)
         if not all(pages[it].stem for it in stale):
@@ -76,8 +76,9 @@ def _purge(
         stale = set(pages)
     removed, failures = 0, list[OSError]()
     for level, paths in groupby(sorted(stale), os.path.dirname):
-        removed += _remove(level, [os.path.basename(path) for path in paths], failures)
-        index.follow()  # or the notices of many deletions would overflow the queue
+        while names := [os.path.basename(path) for path in islice(paths, FILES_PER_TURN)]:
+            removed += _remove(level, names, failures)
+            index.follow()  # or the notices of many deletions would overflow the queue
     return HelperReply(
         [f"cannot purge {folder}: {explain(it)}" for it in failures[:1]], removed, notes
     )
