@@ -198,13 +198,14 @@ class Origin:
 
     def __init__(self):
         self.version, self.headers, self.before_answer = "old", {}, lambda: None
+        self.status = 200
         origin = self
 
         class Pages(BaseHTTPRequestHandler):
             def do_GET(self):
                 body = origin.version.encode()
                 origin.before_answer()
-                self.send_response(200)
+                self.send_response(origin.status)
                 for name, value in origin.headers.get(self.path, ()):
                     self.send_header(name, value.encode().decode("latin-1"))
                 self.send_header("Content-Length", str(len(body)))

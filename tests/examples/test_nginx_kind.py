@@ -14,8 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from distrib.common.grammar import TAG_HEADERS
+from distrib.handlers.kinds.nginx import index as nginx_index
 from distrib.handlers.kinds.nginx import keys as nginx_keys
-from distrib.handlers.kinds.nginx.config import configured_form
+from distrib.handlers.kinds.nginx.config import read_config
+from distrib.handlers.kinds.nginx.files import read_page
 from distrib.handlers.runtime import helper as client
 from support.waiting import wait_for
 
@@ -45,9 +48,9 @@ def handler(handler, site):
 def serve(site, origin):
     """Starts nginx with a cache for each key, under the hosts z0, z1…. Gives their folders."""
 
-    def serve(*keys, more=""):
+    def serve(*keys, more="", http=""):
         folders = [site.folder / f"pages{number}" for number in range(len(keys))]
-        http = [
+        servers = [
             f"""proxy_cache_path {folder} levels=1:2 keys_zone=z{number}:1m;
             server {{
                 listen 127.0.0.1:{site.port}; server_name z{number}; {more}
@@ -57,7 +60,7 @@ def serve(site, origin):
             }}"""
             for number, (folder, key) in enumerate(zip(folders, keys, strict=True))
         ]
-        site.start_nginx(http="\n".join(http))
+        site.start_nginx(http="\n".join([http, *servers]))
         return [str(folder) for folder in folders]
 
     return serve
@@ -106,6 +109,33 @@ def test_a_key_that_hides_the_url_widens_the_purge(serve, handler, refreshed, pu
     assert "no URL in their key" in purge(nginx, urls=["/p"]).output
 
 
+def test_a_variable_that_may_hold_a_slash_widens_the_purge(site, serve, handler, refreshed):
+    befores = ["$realpath_root", "$request_filename", "$server_protocol", "$folder", "$device"]
+    folders = serve(
+        *(f"{it}$scheme$host$request_uri" for it in befores),
+        more=f"root {site.root};",
+        http="map $host $folder { default a/b; } map $host $device { default pc; ~^m phone; }",
+    )
+    for number, (before, folder) in enumerate(zip(befores, folders, strict=True)):
+        nginx, is_known = handler(nginx=folder, again_after=0), before == "$device"
+        pages, host = ["p/4", "de/p/42", "other"], f"z{number}"
+        expected = pages[:1] if is_known else pages[:2]
+        assert refreshed(nginx, pages, urls=["/p/4"], Host=host) == expected, before
+        assert ["before the URL" in it for it in nginx.check()] == [True] * (not is_known)
+
+
+def test_a_maps_keys_and_newer_arguments_are_read_correctly(site, serve, handler, refreshed):
+    names = "location", "rewrite", "try_files", "set", "server", "proxy_pass", "proxy_cache_path"
+    rows = " ".join(f"{it} 1;" for it in names)
+    (folder,) = serve(None, http=f"map $arg_a $a {{ {rows} }}")
+    # Added once nginx runs, since only 1.29.7 and later would start with it.
+    config, upstream = site.folder / "main.conf", "upstream a { server a; keepalive 8 local; }"
+    config.write_text(config.read_text().replace("http {", f"http {{ {upstream}"))
+    nginx = handler(nginx=folder, again_after=0)
+    assert refreshed(nginx, ["p/4", "p/42"], urls=["/p/4"]) == ["p/4"]
+    assert nginx.check() == []
+
+
 @pytest.mark.parametrize("key", [None, "$host$uri$is_args$args", "$host$request_uri"])
 def test_a_page_is_purged_by_the_url_that_was_asked_for(origin, serve, handler, refreshed, key):
     rewrite = r"rewrite ^/product/(\d+)$ /show?id=$1;"
@@ -151,6 +181,20 @@ def test_tags_come_from_both_headers(origin, serve, handler, refreshed, purge):
         assert refreshed(nginx, "abc", tags=[tag]) == list(expected)
     assert purge(nginx, ["menu", *map(str, range(9999))]).output == "removed 2 responses"
     assert nginx.check() == []
+
+
+def test_the_tag_headers_of_other_tools_count(origin, serve, handler, refreshed):
+    assert {"Cache-Tags", "X-Magento-Tags", "xkey"} <= set(TAG_HEADERS)
+    origin.headers = {f"/{it}": [(it, f"menu {it}:1")] for it in TAG_HEADERS}
+    nginx = handler(nginx=serve(None, more="proxy_hide_header Cache-Tags;"), again_after=0)
+    for name in TAG_HEADERS:
+        assert refreshed(nginx, TAG_HEADERS, tags=[f"{name}:1"]) == [name]
+
+
+def test_a_tag_that_nginx_adds_itself_clears_all(serve, handler, refreshed):
+    nginx = handler(nginx=serve(None, more="add_header Cache-Tag shop;"), again_after=0)
+    assert refreshed(nginx, "ab", tags=["menu"]) == []
+    assert refreshed(nginx, "ab", tags=["shop"]) == ["a", "b"]
 
 
 def test_every_variant_goes_even_if_nginx_holds_it_open(site, origin, serve, handler, purge):
@@ -244,6 +288,28 @@ def test_the_index_misses_no_change(site, origin, serve, handler, refreshed, pur
     assert refreshed(nginx, "ab", tags=["x"]) == ["a"]
 
 
+def test_the_index_keeps_up_with_more_notices_than_the_kernel_holds(site, serve, monkeypatch):
+    (folder,), pages, reads = serve(None), [f"p/{it}" for it in range(40)], []
+    for page in pages:
+        site.page(page)
+    names = [f"{folder}/.one", f"{folder}/.two"]
+    Path(names[0]).touch()
+    limit = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+
+    def read_on_a_busy_site(path):
+        reads.append(path)
+        for number in range(limit // len(pages) // 2 * 2):  # two notices each
+            os.rename(names[number % 2], names[1 - number % 2])
+        return read_page(path)
+
+    monkeypatch.setattr(nginx_index, "read_page", read_on_a_busy_site)
+    index = nginx_index.Index()
+    for _ in range(2):
+        index.update(folder)
+    index.watcher.close()
+    assert len(reads) == len(index.pages) == len(pages)
+
+
 def test_a_whole_clear_as_nginxs_user_leaves_other_files(other_user, serve, handler, refreshed):
     (folder,) = serve(None)
     other = Path(folder, "0" * 32)
@@ -291,17 +357,22 @@ def test_a_folder_that_is_no_cache_is_named(tmp_path, handler, purge):
         ("$host${request_uri}_$cookie_a", "loose"),
         ("$host$request_uri$cookie_a", "loose"),
         ("$host$uri", "loose"),
-        ("$http_accept$request_uri", "opaque"),
-        ("$host$cookie_session$request_uri", "opaque"),
-        ("v1/$host$request_uri", "opaque"),
+        ("$HOST$Request_URI", "exact"),
+        ("$host$uri$is_args$args_of_ours", "loose"),
+        ("$http_accept$request_uri", "buried"),
+        ("$host$cookie_session$request_uri", "buried"),
+        ("$hostile$request_uri", "buried"),
+        ("v1/$host$request_uri", "buried"),
+        ("$host$request_uri_of_ours", "opaque"),
         ("$cookie_a", "opaque"),
     ],
 )
 def test_a_keys_form(key, form):
-    assert nginx_keys.judge(key) == form
+    assert nginx_keys.judge(key).form == form
 
 
 PASS = "proxy_cache a; proxy_pass http://app;"
+AFTER_M = f"proxy_cache_key $m$host$request_uri; location / {{ {PASS} }}"
 
 
 @pytest.mark.parametrize(
@@ -323,6 +394,16 @@ PASS = "proxy_cache a; proxy_pass http://app;"
         ("location / { proxy_cache $zone; proxy_pass $upstream; }", "opaque"),
         (f"location / {{ proxy_cache_key $made_elsewhere; {PASS} }}", "opaque"),
         (f"rewrite ^ /b; proxy_cache_key '$host$request_uri'; location / {{ {PASS} }}", "exact"),
+        (f"unknown_module on; location / {{ {PASS} }}", "opaque"),
+        (f"location / {{ rewrite_by_lua_file a.lua; {PASS} }}", "opaque"),
+        (f"set $k $host$request_uri; proxy_cache_key $k; location / {{ {PASS} }}", "exact"),
+        (f"set $m ''; if ($a) {{ set $m m_; }} {AFTER_M}", "exact"),
+        (f"set $m ''; if ($a) {{ set $m $document_root; }} {AFTER_M}", "buried"),
+        (f"set $m ''; auth_request_set $m $upstream_http_a; {AFTER_M}", "buried"),
+        (f"set $m ''; location ~ (?<m>.*) {{ }} {AFTER_M}", "buried"),
+        (f"}} map $a $m {{ default 0; ~(.*) $1; }} server {{ {AFTER_M}", "buried"),
+        (f"}} map $a $m {{ default 0; ~Mobile 1; }} server {{ {AFTER_M}", "exact"),
+        (f"}} upstream app {{ keepalive 8 local; }} server {{ location / {{ {PASS} }}", "exact"),
         (f"location / {{ # proxy_cache_key $uri;\n {PASS} }}", "exact"),
         ("location / { proxy_cache other; proxy_pass http://app; }", None),
         (f"include absent.conf; location / {{ {PASS} }}", None),
@@ -334,7 +415,8 @@ def test_the_config_tells_the_form(tmp_path, server, form):
     (tmp_path / "sites/shop").write_text(
         f"proxy_cache_path /c/proxy keys_zone=a:1m; server {{ {server} }}"
     )
-    assert configured_form(tmp_path / "nginx.conf", Path("/c")) == form
+    config = read_config(tmp_path / "nginx.conf", Path("/c"))
+    assert (config and config.key.form) == form
 
 
 @pytest.mark.parametrize("end", ["", ":"])

@@ -1,5 +1,6 @@
 """Finds the pages that a purge makes stale. In doubt, a page is stale."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,6 +11,8 @@ from .keys import END, KeyForm, split
 
 Pages = Mapping[str, Page]
 _FEW_PREFIXES = 8
+#: Searching every key for more paths than this would take longer than a whole clear.
+_MOST_SEARCHED = 200
 
 
 def by_tags(pages: Pages, tags: Sequence[str]) -> set[str]:
@@ -23,12 +26,15 @@ def by_urls(pages: Pages, urls: Sequence[Url], form: KeyForm) -> set[str]:
     """A page whose key has no path matches every URL."""
     if not urls:
         return set()
-    if form == "opaque":
-        return set(pages)
-    if form == "loose":  # the key may lack the query, or go on after the URL
-        paths = {url.target.partition(b"?")[0] for url in urls}
+    if form == "exact":
+        return _exactly(pages, urls)
+    paths = {url.target.partition(b"?")[0] for url in urls}  # the key may lack the query
+    if form == "loose":
         return _starting_with(pages, paths) | {path for path, it in pages.items() if not it.stem}
-    return _exactly(pages, urls)
+    if form == "buried" and len(paths) <= _MOST_SEARCHED:
+        search = re.compile(b"|".join(map(re.escape, paths))).search
+        return {path for path, it in pages.items() if not it.stem or search(it.stem + it.rest)}
+    return set(pages)
 
 
 def _exactly(pages: Pages, urls: Sequence[Url]) -> set[str]:
