@@ -62,11 +62,13 @@ def add_files(root: Path) -> None:
     write(root / "lib/systemd/system-preset/80-distrib.preset", template("preset"))
     for folder, files in {
         "lib/systemd/system": UNITS,
+        **{f"lib/systemd/system/{it.name}": it.iterdir() for it in PACKAGING.glob("*.d")},
         "usr/share/distrib": [
             PROJECT / "config/distrib.toml",
             PROJECT / "docs/reference/systemd.md",
         ],
         "usr/share/distrib/drop-ins": PACKAGING.glob("drop-ins/*"),
+        "usr/share/distrib/wordpress": PACKAGING.glob("wordpress/*.php"),
         "usr/share/distrib/examples": PROJECT.glob("config/examples/*"),
     }.items():
         for file in files:

@@ -320,22 +320,22 @@ def test_a_whole_clear_as_nginxs_user_leaves_other_files(other_user, serve, hand
     assert other.read_text() == "not nginx's"
 
 
-def test_the_clearing_service_purges_for_the_agent(
+def test_a_users_unit_purges_for_the_agent(
     site, other_user, serve, handler, refreshed, purge, monkeypatch
 ):
-    (folder,), address = serve(None), str(site.folder / "socket")
-    monkeypatch.setenv("DISTRIB_CLEAR_SOCKET", address)
+    (folder,), address = serve(None), str(site.folder / other_user.pw_name)
+    monkeypatch.setenv("DISTRIB_USER_SOCKETS", str(site.folder))
     monkeypatch.setattr(client, "_is_theirs", lambda folder: True)  # root never needs it
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         nginx = handler(nginx=folder, again_after=0)
         with listener.accept()[0] as connection:
-            argv = [sys.executable, "-I", "-m", "distrib.handlers.folders.service"]
+            argv = [sys.executable, "-I", "-m", "distrib.handlers.runtime.user_unit"]
             service = subprocess.Popen(argv, stdin=connection, user=other_user.pw_uid, cwd="/")
     for page in "ab":
         assert refreshed(nginx, "ab", urls=[f"/{page}"]) == [page]
     nginx.stop()
     assert service.wait(30) == 0
-    assert "systemctl status 'distrib-clear*'" in purge(nginx).error
+    assert "the unit for the user nobody failed" in purge(nginx).error
 
 
 def test_a_folder_that_is_no_cache_is_named(tmp_path, handler, purge):

@@ -140,10 +140,10 @@ class Machine:
 
     def reset(self):
         self.run(f"""
-            systemctl stop distrib nginx || true
+            systemctl stop distrib nginx 'distrib-user-*' || true
             rm -rf {CONFIG} /etc/distrib/conf.d/* /var/lib/distrib/* /var/cache/nginx
             rm -rf /run/distrib /etc/nginx/conf.d/*
             rm -rf {AGENT_DROP_INS} {NGINX_DROP_INS} /etc/polkit-1/rules.d/*
-            rm -rf /etc/systemd/system/distrib-clear@.service.d
+            rm -rf /etc/systemd/system/distrib-user-*
             systemctl daemon-reload; systemctl reset-failed
         """)

@@ -21,6 +21,22 @@ SITE = """server {
     include /srv/shop/*.conf;
     include snippets/nginx-serving.conf;
 }"""
+TWO_OWNERS = """
+[handlers.clearCache]
+steps = [
+    { clear = ["/srv/shop/cache"], user = "shop" },
+    { nginx = "/var/cache/nginx/pages", key = "$host$request_uri", again_after = 0 },
+    { clear = ["/var/cache/nginx/pages"] },
+]
+
+[handlers.look]
+user = "shop"
+writes = ["/srv/shop/cache"]
+run = ["sh", "-c", '''
+    touch /srv/shop/cache/mine /srv/shop/other
+    cat /etc/credstore/distrib.url /run/credentials/distrib.service/distrib.url
+    cat /proc/[0-9]*/environ 2> /dev/null | tr '\\0' ' '''']
+"""
 
 
 @pytest.fixture
@@ -55,6 +71,34 @@ def test_the_how_to_leads_to_a_node_whose_handlers_work(machine, join):
     assert not list(machine.path("/etc/polkit-1/rules.d").iterdir())
 
 
+def test_join_sets_up_a_site_with_two_owners(machine, join):
+    machine.write("/root/site.toml", TWO_OWNERS)
+    pages = ["/srv/shop/cache/page", "/var/cache/nginx/pages/page"]
+    machine.run(f"""
+        id shop || useradd --system shop
+        install -d -o shop -m 700 /srv/shop /srv/shop/cache
+        install -d -o www-data -m 700 /var/cache/nginx/pages
+        {join} --handlers /root/site.toml
+    """)
+    assert machine.run("ls /run/distrib-users").stdout.split() == ["shop", "www-data"]
+
+    machine.run(f"touch {' '.join(pages)}; {SEND} clearCache")
+    assert not any(machine.path(it).exists() for it in pages)
+
+    output = machine.run(f"{SEND} look --json").stdout
+    assert machine.run("stat -c %U /srv/shop/cache/mine").stdout == "shop\n"
+    assert output.count("Permission denied") == 2
+    assert "Read-only file system" in output
+    assert "postgresql:" not in output
+
+    # Owning a cache does not make a user run the agent's programs.
+    assert "PROGRAMS" not in machine.run("systemctl cat distrib-user-www-data@").stdout
+
+    machine.run("sed -i '/shop/d; /handlers.look/,$d' /etc/distrib/conf.d/site.toml; distrib join")
+    assert machine.run("ls /run/distrib-users").stdout.split() == ["www-data"]
+    assert not list(machine.path("/etc/systemd/system").glob("distrib-user-shop*"))
+
+
 def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
     machine.run(join)
     machine.write(
@@ -71,7 +115,7 @@ def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
     for cause in (
         "may not restart nginx.service",
         "su does not work",
-        "act as www-data",
+        "no unit for the user www-data",
         "write to /srv",
     ):
         assert cause in said
@@ -85,7 +129,8 @@ def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
         ("", "--trust /root/sender/signing.key", "is a private key"),
         ('clear = ["/var/cache/missing"]', "", "does not exist"),
         ('clear = ["/srv"]', "", "root owns /srv"),
-        ('run = ["true"]\nuser = "www-data"', "", "remove `user`"),
+        ('run = ["true"]\nuser = "root"', "", "never acts as root"),
+        ('run = ["systemctl", "reload", "nginx"]\nuser = "www-data"', "", "has no `user`"),
         ('run = ["true"]\n[register]\nwakeup = "of"', "", "register.wakeup must be"),
     ],
 )

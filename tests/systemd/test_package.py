@@ -175,6 +175,28 @@ def test_a_broken_package_stops_at_the_canary_and_a_good_one_mends_it(machine):
     machine.run("distrib ready --wait 30s")
 
 
+def test_an_upgrade_moves_the_clearing_services_settings_to_its_users_unit(machine):
+    """The files are those of an earlier `join`, and of `systemctl edit`."""
+    clearing = "/etc/systemd/system/distrib-clear@.service.d"
+    machine.write(f"{clearing}/join.conf", '[Service]\nUser=1\nReadWritePaths="-/srv/old/a"\n')
+    machine.write(f"{clearing}/override.conf", "[Service]\nReadWritePaths=/srv/old/b\n")
+    machine.write(
+        f"{AGENT_DROP_INS}/join.conf",
+        "[Unit]\nWants=distrib-clear.socket\nAfter=distrib-clear.socket\n\n"
+        "[Service]\nEnvironment=DISTRIB_CLEAR_SOCKET=/run/distrib-clear.sock\n",
+    )
+    machine.run("install -d -o daemon -m 700 /srv/old/a /srv/old/b")
+
+    machine.run(
+        "DPKG_MAINTSCRIPT_PACKAGE=distrib-agent /var/lib/dpkg/info/distrib-agent.postinst configure"
+    )
+
+    machine.start('[handlers.clear]\nclear = ["/srv/old/a", "/srv/old/b"]')
+    machine.run("touch /srv/old/a/page /srv/old/b/page")
+    assert machine.broadcast("clear")["output"] == "removed 2 entries"
+    assert not machine.path(clearing).exists()
+
+
 @pytest.mark.usefixtures("reinstall")
 def test_remove_keeps_the_config_and_purge_leaves_nothing(machine):
     machine.link("www-data-cache.conf", AGENT_DROP_INS)

@@ -26,7 +26,7 @@ def serve(machine, text):
 def test_systemd_finds_no_fault_in_the_units(machine):
     machine.link("www-data-cache.conf", AGENT_DROP_INS)
 
-    done = machine.run("systemd-analyze verify --man=no /lib/systemd/system/distrib*")
+    done = machine.run("systemd-analyze verify --man=no /lib/systemd/system/distrib*[!d]")
 
     assert done.stdout + done.stderr == ""
 
@@ -96,9 +96,11 @@ def test_the_drop_in_gives_the_agent_and_www_data_nothing_more(machine):
     machine.start(clearing("all", "/var/cache/nginx") + clearing("other", "/srv/uploads") + peek)
 
     assert machine.broadcast("peek")["output"].count("Permission denied") == 2
-    assert "ReadWritePaths= in distrib-clear@.service" in machine.broadcast("other")["error"]
+    assert (
+        "ReadWritePaths= in distrib-user-www-data@.service" in machine.broadcast("other")["error"]
+    )
     assert machine.path("/srv/uploads/photo").exists()
-    assert machine.run("stat -c '%U %a' /run/distrib-clear.sock").stdout == "distrib 600\n"
+    assert machine.run("stat -c '%U %a' /run/distrib-users/www-data").stdout == "distrib 600\n"
 
     found = json.loads(machine.run("distrib doctor --json", check=False).stdout)["findings"]
     levels = {it["message"].partition(",")[0]: it["level"] for it in found}
@@ -106,7 +108,7 @@ def test_the_drop_in_gives_the_agent_and_www_data_nothing_more(machine):
 
     # As after an upgrade from a version without the socket.
     pid = machine.show("MainPID")
-    machine.run(f"systemctl stop distrib-clear.socket; kill -s USR1 {pid}")
+    machine.run(f"systemctl stop distrib-user-www-data.socket; kill -s USR1 {pid}")
     wait_for(lambda: machine.show("MainPID") not in ("0", pid))
     machine.run("distrib ready --wait 30s")
     assert machine.broadcast("all")["status"] == "ok"

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -35,21 +34,28 @@ class Cached(NamedTuple):
     handler: str
     folder: Path
     missing_ok: bool
+    #: None for the agent's own, here and below.
+    user: str | None
 
 
 class UnitCall(NamedTuple):
     handler: str
     verb: str
     unit: str
+    user: str | None
 
 
 class Needs:
     def __init__(self, config: Config) -> None:
         self.caches: list[Cached] = []
-        self.written: list[Path] = []
+        #: By user.
+        self.written: dict[str | None, list[Path]] = {None: []}
         self.unit_calls: list[UnitCall] = []
-        #: By handler: the user that it names, and its program if that changes the user.
+        #: Each user that is named, with a handler that names it.
         self.users: dict[str, str] = {}
+        #: Those of them that do more than clear caches.
+        self.program_users: set[str] = set()
+        #: By handler: its program, if that changes the user.
         self.escalations: dict[str, str] = {}
         alerts = _parts(config.alerts, "on_failure") if config.alerts else []
         after = _parts(config.purges, "after") if config.purges else []
@@ -58,29 +64,28 @@ class Needs:
             *(("alerts.on_failure", it) for it in alerts),
             *(("purges.after", it) for it in after),
         ]:
-            for step in _steps(table):
-                self._add(name, step)
+            self._add(name, table, None)
 
-    def _add(self, name: str, step: _Step) -> None:
-        self.caches += [Cached(name, it, step.missing_ok) for it in (*step.clear, *step.nginx)]
-        self.written += step.writes
+    def _add(self, name: str, table: Table, outer_user: str | None) -> None:
+        step = table.split(_Step.__struct_fields__)[0].parse(_Step)
+        user, folders = step.user or outer_user, [*step.clear, *step.nginx]
+        for inner in (steps := _parts(table, "steps")):
+            self._add(name, inner, user)
+        self.caches += [Cached(name, it, step.missing_ok, user) for it in folders]
+        self.written.setdefault(user, []).extend(step.writes)
         if isinstance(step.memory, Path):
-            self.written.append(step.memory.parent)
-        if step.user:
-            self.users[name] = step.user
+            self.written[None].append(step.memory.parent)
+        if user:
+            self.users[user] = name
+            if not (folders or steps or step.memory):
+                self.program_users.add(user)
         program = os.path.basename(step.run[0]) if step.run else ""
         if program in ("sudo", "su", "doas", "runuser", "pkexec"):
             self.escalations[name] = program
         verb, *units = [it for it in step.run[1:] if not it.startswith("-")] or [""]
         if program == "systemctl" and verb in _VERBS and "--user" not in step.run:
             units = [it if _UNIT_TYPE.fullmatch(it) else f"{it}.service" for it in units]
-            self.unit_calls += [UnitCall(name, _VERBS[verb], it) for it in units]
-
-
-def _steps(table: Table) -> Iterator[_Step]:
-    yield table.split(_Step.__struct_fields__)[0].parse(_Step)
-    for step in _parts(table, "steps"):
-        yield from _steps(step)
+            self.unit_calls += [UnitCall(name, _VERBS[verb], it, user) for it in units]
 
 
 def _parts(table: Table, key: str) -> list[Table]:

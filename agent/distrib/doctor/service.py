@@ -19,11 +19,12 @@ from distrib.doctor.findings import Finding, note, problem
 from distrib.doctor.needs import Needs
 from distrib.doctor.node import check_node
 from distrib.errors import ConfigError, UsageError
-from distrib.handlers.runtime.accounts import passwd_entry
-from distrib.handlers.runtime.helper import SOCKET_VARIABLE
+from distrib.handlers.runtime.accounts import SOCKETS_VARIABLE, passwd_entry
 
 #: The packaged unit's RuntimeDirectory.
 RUNTIME_FOLDER = Path("/run/distrib")
+#: A polkit rule for a step's `user` would give the same right to the site that runs as that user.
+NO_SYSTEMCTL = "run systemctl in a step that has no `user`"
 
 _PROPERTIES = "LoadState,User,Group,SupplementaryGroups,AmbientCapabilities,MainPID,Environment"
 _TIMEOUT = 300
@@ -39,7 +40,7 @@ class Service(Struct):
     is_unit: bool = False
     #: The running agent, whose mount namespace the checks enter. 0 if it is not running.
     pid: int = 0
-    clear_socket: str = ""
+    user_sockets: str = ""
 
 
 def find_service(config: Config, user: str | None) -> Service | None:
@@ -74,13 +75,14 @@ def parse_unit(shown: str) -> Service | None:
         unit.get("AmbientCapabilities", "").split(),
         True,
         int(unit.get("MainPID") or 0),
-        variables.get(SOCKET_VARIABLE, ""),
+        variables.get(SOCKETS_VARIABLE, ""),
     )
 
 
 def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
     if os.geteuid() != 0:
         yield note("handlers", f"not checked as the service, {service.user}", "run this as root")
+        os.environ[SOCKETS_VARIABLE] = service.user_sockets  # or `user` would be refused
         yield from check_node(config, service.is_unit)
         return
     if service.is_unit and not service.pid:
@@ -97,7 +99,7 @@ def check_node_as(service: Service, config: Config) -> Iterator[Finding]:
         if service.is_unit:
             env["STATE_DIRECTORY"] = "/var/lib/distrib"
             env["RUNTIME_DIRECTORY"] = str(RUNTIME_FOLDER)
-            env[SOCKET_VARIABLE] = service.clear_socket
+            env[SOCKETS_VARIABLE] = service.user_sockets
         else:
             env |= {it: os.environ[it] for it in (*OVERRIDES, "XDG_STATE_HOME") if it in os.environ}
         argv = [*_become(service), sys.executable, "-I", "-m", "distrib.doctor.node"]
@@ -130,10 +132,19 @@ def _check_privileges(service: Service, config: Config) -> Iterator[tuple[str, F
     for name, program in needs.escalations.items():
         fix = "put the work in a unit of its own, and let the handler run systemctl start"
         yield name, problem("handlers", f"{name}: {program} does not work under the unit", fix)
-    for name, verb, unit in needs.unit_calls if service.pid else ():
-        if "{" not in unit and not _polkit_allows(service.pid, verb, unit):
+    for name, verb, unit, user in needs.unit_calls if service.pid else ():
+        if user and not is_same_user(user, service.user):
+            yield name, problem("handlers", f"{name}: {user} may not {verb} {unit}", NO_SYSTEMCTL)
+        elif "{" not in unit and not _polkit_allows(service.pid, verb, unit):
             message = f"{name}: {service.user} may not {verb} {unit}"
             yield name, problem("handlers", message, "install polkitd, and run `distrib join`")
+
+
+def is_same_user(one: str, other: str) -> bool:
+    try:
+        return passwd_entry(one).pw_uid == passwd_entry(other).pw_uid
+    except (KeyError, ValueError):
+        return False
 
 
 def _polkit_allows(pid: int, verb: str, unit: str) -> bool:

@@ -1,6 +1,5 @@
 """An action with its `user`, `cwd` and `env`: a whole handler's work, or one of its steps."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,9 @@ from distrib.errors import UsageError
 from distrib.handlers.action import Action
 from distrib.handlers.outcome import ERROR_LENGTH, Outcome
 from distrib.handlers.plugins import parse_action
+from distrib.handlers.runtime import units
 from distrib.handlers.runtime.accounts import find_account
+from distrib.handlers.runtime.helper import check_as
 from distrib.handlers.runtime.job import Context, Job
 from distrib.handlers.runtime.life import Event
 
@@ -87,17 +88,24 @@ class BoundAction:
 
     def check(self, outer: Context) -> list[str]:
         context = self._within(outer)
-        closed = [
-            f"cannot write to {it}: give the agent's user or a group of it that folder"
-            for it in self._own.writes
-            if not context.account and not os.access(it, os.W_OK | os.X_OK, effective_ids=True)
-        ]
+        if self._account and self._account.unit and (why := units.missing(self._account.unit)):
+            return [why]
         try:
-            return closed + convert(self.action.check(context), list[str])
+            return self._check_writes(context) + convert(self.action.check(context), list[str])
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             return [f"cannot be checked: {describe(error)}"]
+
+    def _check_writes(self, context: Context) -> list[str]:
+        account = context.account
+        if not self._own.writes or (account and not account.unit):
+            return []
+        fix = "give the agent's user or a group of it that folder"
+        if account:
+            fix = f"give {account.name} that folder, and run `sudo distrib join`"
+        request = {"verb": "check_writes", "folders": list(map(str, self._own.writes)), "fix": fix}
+        return check_as(account, request, Job.for_check(context).deadline.has_passed)
 
     def tell(self, event: Event, outer: Context) -> None:
         (self.action.start if event == "start" else self.action.stop)(self._within(outer))

@@ -37,12 +37,11 @@ def command(
 
     if url == "-":
         url = click.prompt("URL", hide_input=True) if sys.stdin.isatty() else sys.stdin.readline()
-    for path in configure(
-        Joining(url, trust, list(handlers), name, parse_pairs(labels), ephemeral)
-    ):
+    changed = configure(Joining(url, trust, list(handlers), name, parse_pairs(labels), ephemeral))
+    for path in changed:
         click.echo(printable(f"{'Wrote' if path.exists() else 'Removed'} {path}"))
     config = Config(SYSTEM_FILE)
-    if problems := start(config):
+    if problems := start(config, changed):
         return print_findings(problems, as_json=False)
     if waiting := wait_until_ready(config, wait, gives_up=True):
         click.echo(printable(f"Not ready: {'; '.join(waiting)}. See `journalctl -u distrib`."))

@@ -1,4 +1,4 @@
-"""The least that the packaged unit needs for a config, as drop-ins and a polkit rule."""
+"""The least that the package needs for a config, as a drop-in, users' units and a polkit rule."""
 
 import grp
 import json
@@ -10,14 +10,14 @@ from pathlib import Path
 
 from distrib.config import Config
 from distrib.doctor.needs import Cached, Needs, UnitCall
-from distrib.doctor.service import RUNTIME_FOLDER
+from distrib.doctor.service import NO_SYSTEMCTL, RUNTIME_FOLDER, is_same_user
 from distrib.errors import ConfigError
 from distrib.fleet.store import sqlite_file
-from distrib.handlers.runtime.accounts import passwd_entry
-from distrib.handlers.runtime.helper import SOCKET_VARIABLE
+from distrib.handlers.runtime.accounts import NEVER_ROOT, passwd_entry, unit_user
+from distrib.handlers.runtime.units import PROGRAMS_VARIABLE
 
-AGENT_DROP_IN = Path("/etc/systemd/system/distrib.service.d/join.conf")
-CLEAR_DROP_IN = Path("/etc/systemd/system/distrib-clear@.service.d/join.conf")
+UNITS = Path("/etc/systemd/system")
+AGENT_DROP_IN = UNITS / "distrib.service.d/join.conf"
 POLKIT_RULE = Path("/etc/polkit-1/rules.d/60-distrib-join.rules")
 
 _NOTICE = "`distrib join` derives this from the handlers, and writes it anew each time."
@@ -25,33 +25,77 @@ _NOTICE = "`distrib join` derives this from the handlers, and writes it anew eac
 _WEB_USER = "www-data"
 
 
-def derive_files(config: Config, user: str) -> dict[Path, str]:
-    """`user` is the agent's. A file that is not needed is empty."""
+def derive_files(config: Config, user: str, sockets: str) -> dict[Path, str]:
+    """For the agent's user and its folder of sockets. A file that is not needed is empty."""
     needs, uid = Needs(config), passwd_entry(user).pw_uid
-    for name, other in needs.users.items():
-        if other not in (user, str(uid)) and uid:
-            raise ConfigError(
-                f"{name}: the packaged agent cannot become {other}, so remove `user`. A cache is "
-                "cleared as its folder's owner; for a program, name its folders in `writes`"
-            )
-    foreign = [it for it in needs.caches if uid and _owner(it) != uid]
-    written = [*needs.written, *(it.folder for it in needs.caches if it not in foreign)]
+    folders = _folders_by_user(needs, uid)
+    written = folders.pop(uid)
     written += [database.parent] if (database := sqlite_file(config)) else []
     written += [serving.parent] if (serving := config.instance.serving_file) else []
     # systemd opens this one itself, and creates it only when the agent first starts.
     written = [it for it in written if it != RUNTIME_FOLDER]
     groups = {group for it in written if (group := _group_for(it, uid))}
-    agent = [f"ReadWritePaths={_quoted(it)}" for it in sorted(set(map(_lasting, written)))]
+    agent = _opened(written)
     agent += [f"SupplementaryGroups={it}" for it in sorted(groups)]
-    socket = ""
-    if foreign:
-        socket = "[Unit]\nWants=distrib-clear.socket\nAfter=distrib-clear.socket\n\n"
-        agent.append(f"Environment={SOCKET_VARIABLE}=/run/distrib-clear.sock")
+    files = {
+        it: "" for kind in (".socket", "@.service") for it in UNITS.glob(f"distrib-user-*{kind}")
+    }
+    programs = {passwd_entry(it).pw_uid for it in needs.program_users}
+    for other, theirs in folders.items():
+        files |= _user_units(unit_user(other), theirs, other in programs, user, sockets)
+    names = sorted(f"distrib-user-{unit_user(it)}.socket" for it in folders)
+    wanted = [f"{key}={it}" for it in names for key in ("Wants", "After")]
     return {
-        AGENT_DROP_IN: _drop_in(agent, socket),
-        CLEAR_DROP_IN: _drop_in(_clear_settings(foreign)),
+        AGENT_DROP_IN: _unit_file(Unit=wanted, Service=agent),
+        **files,
         POLKIT_RULE: _rule(needs.unit_calls if uid else [], user),
     }
+
+
+def _folders_by_user(needs: Needs, agent: int) -> dict[int, list[Path]]:
+    """The agent's uid and each that needs a unit, with the folders that it changes."""
+
+    def acting(user: str | None) -> int:
+        return passwd_entry(user).pw_uid if user and agent else agent  # root needs no units
+
+    for user, handler in needs.users.items():
+        if agent and not acting(user):
+            raise ConfigError(f"{handler}: {NEVER_ROOT}")
+    folders: dict[int, list[Path]] = {}
+    for writer, written in needs.written.items():
+        folders.setdefault(acting(writer), []).extend(written)
+        for it in written:
+            if it != RUNTIME_FOLDER and not it.exists():
+                raise ConfigError(f"{it} does not exist: create it first")
+    for cache in needs.caches:
+        uid = acting(cache.user)
+        if uid == agent != 0 and not (uid := _owner(cache)):
+            raise ConfigError(
+                f"{cache.handler}: root owns {cache.folder}: give it to the user that fills it"
+            )
+        folders.setdefault(uid, []).append(cache.folder)
+    return folders
+
+
+def _user_units(
+    name: str, folders: list[Path], runs_programs: bool, agent: str, sockets: str
+) -> dict[Path, str]:
+    """The package's drop-ins for all distrib-user-* units hold the rest, with the sandbox."""
+    socket = [f"ListenStream={sockets}/{name}", f"SocketUser={agent}"]
+    service = [f"User={name}", *_opened(folders)]
+    if runs_programs:
+        service += [
+            f"Environment={PROGRAMS_VARIABLE}=1",
+            "RestrictAddressFamilies=AF_INET AF_INET6",
+        ]
+    return {
+        UNITS / f"distrib-user-{name}.socket": _unit_file(Socket=socket),
+        UNITS / f"distrib-user-{name}@.service": _unit_file(Service=service),
+    }
+
+
+def _opened(folders: list[Path]) -> list[str]:
+    return [f"ReadWritePaths={_quoted(it)}" for it in sorted(set(map(_lasting, folders)))]
 
 
 def _owner(cache: Cached) -> int:
@@ -64,21 +108,6 @@ def _owner(cache: Cached) -> int:
             f"{cache.handler}: {cache.folder} does not exist: create it for its server's user, "
             f"as in `install -d -o {_WEB_USER} {cache.folder}`"
         ) from None
-
-
-def _clear_settings(caches: list[Cached]) -> list[str]:
-    owners = {_owner(it): it for it in caches}
-    if rooted := owners.get(0):
-        raise ConfigError(
-            f"{rooted.handler}: root owns {rooted.folder}: give it to the user that fills it"
-        )
-    if len(owners) > 1:
-        folders = " and ".join(str(it.folder) for it in owners.values())
-        raise ConfigError(
-            f"{folders} have different owners: the agent can clear for one other user"
-        )
-    paths = sorted({_lasting(it.folder) for it in caches})
-    return [*(f"User={it}" for it in owners), *(f"ReadWritePaths={_quoted(it)}" for it in paths)]
 
 
 def _group_for(folder: Path, uid: int) -> str | None:
@@ -111,14 +140,16 @@ def _quoted(path: Path) -> str:
     return f'"-{text.replace("%", "%%")}"'
 
 
-def _drop_in(settings: list[str], before: str = "") -> str:
-    return "".join([f"# {_NOTICE}\n{before}[Service]\n", *(f"{it}\n" for it in settings)]) * bool(
-        settings
-    )
+def _unit_file(**sections: list[str]) -> str:
+    """Empty if it would have no setting."""
+    parts = ["\n".join([f"[{name}]", *lines, ""]) for name, lines in sections.items() if lines]
+    return f"# {_NOTICE}\n" + "\n".join(parts) if parts else ""
 
 
 def _rule(calls: list[UnitCall], user: str) -> str:
     for it in calls:
+        if it.user and not is_same_user(it.user, user):
+            raise ConfigError(f"{it.handler}: {it.user} may not {it.verb} a unit: {NO_SYSTEMCTL}")
         if re.search(r"[{*?[]", it.unit):
             raise ConfigError(
                 f"{it.handler}: name the unit in full, not as {it.unit}: only that can be allowed"

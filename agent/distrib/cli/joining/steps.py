@@ -63,7 +63,7 @@ def configure(asked: Joining) -> list[Path]:
         if asked.url and config.url != bare_url(asked.url):
             raise UsageError(f"{SYSTEM_FILE} names another URL: change it there, without --url")
         _check_startable(config, service)
-        rights = derive_files(config, service.user)
+        rights = derive_files(config, service.user, service.user_sockets)
         if rights[POLKIT_RULE] and not shutil.which("pkcheck"):
             raise ConfigError("a handler runs systemctl, which takes polkit: apt install polkitd")
         changed += [
@@ -148,8 +148,10 @@ def _check_startable(config: Config, service: Service) -> None:
             raise ConfigError(f"{finding.message}: run `distrib init` on the sender first")
 
 
-def start(config: Config) -> list[Finding]:
+def start(config: Config, changed: list[Path]) -> list[Finding]:
     """Starts the agent anew. Returns the problems that its handlers would have."""
-    for words in ["daemon-reload"], ["restart", "distrib.service"]:
+    # Before the reload, after which systemd would not know which socket files to remove.
+    stops = [["stop", it.name] for it in changed if it.suffix == ".socket"]
+    for words in *stops, ["daemon-reload"], ["restart", "distrib.service"]:
         subprocess.run(["systemctl", *words], capture_output=True)  # the checks tell what failed
     return [it for it in check_node_as(_service(), config) if it.level == "problem"]

@@ -1,4 +1,4 @@
-"""What a helper can be asked, whether it is the agent's own thread, a child or the socket unit.
+"""What a helper can be asked, whether it is the agent's own thread, a child or a user's unit.
 
 A request is a `verb` and the arguments of the function of that name. On a connection, requests
 and replies are lines of JSON, and strictly take turns.
@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from distrib.handlers.kinds.nginx.index import Index
 
-#: Each verb's module, and whether the socket unit serves it. The unit lends its user's rights to
-#: the agent, so it takes no descriptor and makes no trash.
+#: Each verb's module, and whether a user's unit serves it. The unit lends its user's rights to
+#: the agent, so these verbs take no descriptor and make no trash.
 VERBS = {
     "clear": ("folders.clearing", True),
     "set_aside": ("folders.clearing", False),
     "sweep": ("folders.sweeping", False),
+    "check_program": ("runtime.checks", True),
+    "check_writes": ("runtime.checks", True),
     "index_pages": ("kinds.nginx.purging", True),
     "check_pages": ("kinds.nginx.purging", True),
     "purge_pages": ("kinds.nginx.purging", True),

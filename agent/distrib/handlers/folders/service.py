@@ -1,10 +1,7 @@
 """The helper process. It answers the agent on stdin, a socket, until the agent hangs up.
 
-It runs as the agent's child, or from distrib-clear@.service as a cache's owner. There the requests
-come from another user, and the unit's sandbox decides which folders they can reach.
-
-During an upgrade the unit, this module and the agent may be of different releases. So the module's
-name is fixed, and so is the form of a `clear` request and its reply.
+It runs as the agent's child, or in a user's unit. There the requests come from another user, and
+the unit's sandbox decides which folders they can reach.
 """
 
 import json
@@ -25,7 +22,7 @@ def run_as_child() -> None:
     with _reporting():
         load(verb)  # first, so that the account need not be able to read our code
         if account:
-            _, uid, gid, groups, _ = account
+            _, uid, gid, groups, *_ = account
             os.setgroups(groups)
             os.setgid(gid)
             os.setuid(uid)
@@ -40,7 +37,7 @@ def run_as_unit() -> None:
 def _serve(verbs: Collection[str]) -> None:
     session = Session(stopped=_has_hung_up)
     while (line := sys.stdin.buffer.readline()).endswith(b"\n"):
-        request = {"verb": "clear"} | json.loads(line)
+        request = json.loads(line)
         if request["verb"] not in verbs:
             raise ValueError(f"it does not serve {request['verb']}")
         _send(perform(session, **request))
@@ -75,7 +72,3 @@ def _reporting() -> Iterator[None]:
         with suppress(ConnectionError):
             _send(HelperReply([f"the helper process failed: {error}"]))
         raise
-
-
-if __name__ == "__main__":
-    run_as_unit()

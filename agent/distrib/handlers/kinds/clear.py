@@ -47,6 +47,8 @@ class Clear(Action):
         return self._work(Job.for_check(context), check=True)[0]
 
     def start(self, context: Context) -> None:
+        if context.account and context.account.unit:  # a unit leaves no trash
+            return
         for folder in (_depot(context), *self.folders):
             context.host.sweeper.add(str(folder), context.account)
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterable, Mapping
 
@@ -13,6 +12,7 @@ from distrib.errors import UsageError
 from distrib.handlers import Action, Context, Job, Outcome, templates
 from distrib.handlers.kinds.shell_syntax import code_positions, refuse_shell_syntax
 from distrib.handlers.runtime.guard import anonymous_file
+from distrib.handlers.runtime.helper import check_as
 from distrib.handlers.runtime.job import PATH
 
 _PLAIN_WORD = re.compile(r"(?!-)[\w@%+=:,./-]*")
@@ -68,13 +68,11 @@ class Run(Action):
 
 
 def check_program(program: str, context: Context) -> list[str]:
-    if not os.path.isdir(context.cwd):
-        return [f"{context.cwd} is no folder: create it, or correct cwd"]
-    if templates.names(program):
-        return []
-    if "/" in program:
-        if not shutil.which(context.cwd / program):
-            return [f"{program} is missing or not executable: install it, or chmod +x it"]
-    elif not shutil.which(program, path=(path := context.env.get("PATH", PATH))):
-        return [f"{program} is not in {path}: install it, or give its full path"]
-    return []
+    request = {
+        "verb": "check_program",
+        "program": None if templates.names(program) else program,
+        "cwd": str(context.cwd),
+        "path": context.env.get("PATH", PATH),
+        "in_unit": bool(context.account and context.account.unit),
+    }
+    return check_as(context.account, request, Job.for_check(context).deadline.has_passed)

@@ -1,12 +1,13 @@
 """Takes a request of `folders/protocol.py` to whoever has the rights for it.
 
-That is the caller's own thread, a child, or the socket unit that `www-data-cache.conf` enables.
+That is the caller's own thread, a child, or another user's unit.
 """
 
 import json
 import os
 import select
 import socket
+import stat
 import subprocess
 import sys
 import threading
@@ -17,11 +18,10 @@ from typing import NamedTuple
 
 from distrib.handlers.folders.mounts import private_view, read_mounts
 from distrib.handlers.folders.protocol import HelperReply, Request, Session, perform
-from distrib.handlers.runtime.accounts import Account
+from distrib.handlers.runtime import units
+from distrib.handlers.runtime.accounts import SOCKETS_VARIABLE, Account, passwd_entry, unit_socket
 from distrib.handlers.runtime.process_tree import start_helper
 
-SOCKET_VARIABLE = "DISTRIB_CLEAR_SOCKET"
-_UNIT = "distrib-clear@.service"
 _TICK = 0.05
 _SEND_TIMEOUT = 30
 
@@ -39,13 +39,38 @@ class Route(NamedTuple):
     """Whose rights a request needs. With neither field, the agent's own will do."""
 
     account: Account | None = None
-    #: The address of the socket unit.
+    #: The socket of a user's unit.
     unit: str | None = None
 
 
 def route_to(folder: Path, account: Account | None) -> Route:
-    address = os.environ.get(SOCKET_VARIABLE)
-    return Route(unit=address) if address and not account and _is_theirs(folder) else Route(account)
+    """Under the package, a step with no `user` works on another user's folder as its owner."""
+    if account:
+        return Route(unit=account.unit) if account.unit else Route(account)
+    sockets = os.environ.get(SOCKETS_VARIABLE)
+    return Route(unit=_owners_unit(folder, sockets) if sockets and _is_theirs(folder) else None)
+
+
+def _owners_unit(folder: Path, sockets: str) -> str | None:
+    """If we cannot see the folder, the nearest one above it that we can see stands in."""
+    seen = next(it for it in (folder, *folder.parents) if os.path.exists(it))
+    status = seen.stat()
+    owners = unit_socket(status.st_uid) if status.st_uid else None
+    is_owners_alone = seen == folder and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if owners and (is_owners_alone or os.path.exists(owners)):
+        return owners
+    # Another user may be able to clear it, as www-data can root's /var/cache/nginx.
+    names = os.listdir(sockets) if os.path.isdir(sockets) else []
+    names = [it for it in names if _is_in_group(it, status.st_gid)] or names
+    return os.path.join(sockets, names[0]) if len(names) == 1 else None
+
+
+def _is_in_group(user: str, gid: int) -> bool:
+    try:
+        entry = passwd_entry(user)
+    except KeyError:
+        return False
+    return gid in os.getgrouplist(entry.pw_name, entry.pw_gid)
 
 
 def _is_theirs(folder: Path) -> bool:
@@ -73,6 +98,12 @@ def ask_once(
         return HelperReply(*perform(Session(stopped), **request))
     with closing(Helper(task, pass_fds)) as helper:
         return helper.ask(request, route, stopped)
+
+
+def check_as(account: Account | None, request: Request, stopped: Callable[[], bool]) -> list[str]:
+    """Asks a verb of `checks.py` in the account's unit if it has one, and else in this process."""
+    route = Route(unit=account.unit if account else None)
+    return ask_once(request, route, "check it", stopped).problems
 
 
 class Helper:
@@ -105,14 +136,15 @@ class Helper:
             finally:
                 self._lock.release()
         except OSError as error:
-            through = route.unit or "its helper process"
-            fix = ": run systemctl status 'distrib-clear*'" if route.unit else ""
+            if route.unit:
+                return HelperReply([f"cannot {self._task}, as {units.explain(route.unit, error)}"])
             cause = error.strerror or error
-            return HelperReply([f"cannot {self._task} through {through} ({cause}){fix}"])
+            return HelperReply([f"cannot {self._task} through its helper process ({cause})"])
         if not route.unit:
             return reply
-        problems = [it.replace("the agent's unit", _UNIT) for it in reply.problems]
-        return reply._replace(problems=[f"through {route.unit}, {it}" for it in problems])
+        return reply._replace(
+            problems=[units.in_its_words(route.unit, it) for it in reply.problems]
+        )
 
     def close(self) -> None:
         if self._socket:
@@ -140,7 +172,8 @@ class Helper:
 
     def _send(self, request: Request, route: Route) -> None:
         if self._socket is None:
-            self._socket = _call(route.unit) if route.unit else self._start(request["verb"], route)
+            unit = route.unit
+            self._socket = units.connect(unit) if unit else self._start(request["verb"], route)
             self._socket.settimeout(_SEND_TIMEOUT)
             self._route = route
         self._socket.sendall(json.dumps(request).encode() + b"\n")
@@ -174,13 +207,6 @@ class Helper:
                 with suppress(OSError):
                     os.setpriority(os.PRIO_PROCESS, self._child.pid, 19)
             return ours.dup()
-
-
-def _call(address: str) -> socket.socket:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.setblocking(False)
-        connection.connect(address)
-        return connection.dup()
 
 
 def _wait(attempt: Callable[[], object], stopped: Callable[[], bool]) -> None:

@@ -14,9 +14,11 @@ from contextlib import suppress
 from typing import IO, Literal
 
 from distrib.handlers.outcome import Outcome, Output
+from distrib.handlers.runtime import units
 from distrib.handlers.runtime.context import Context
 from distrib.handlers.runtime.deadline import Deadline
 from distrib.handlers.runtime.process_tree import Marking, ProcessTree, start_helper
+from distrib.handlers.runtime.remote import RemoteProcess
 
 _CHUNK = 64 * 1024
 #: Seconds between looks at the deadline, which a cancel may move, and with no pidfd at the child.
@@ -28,7 +30,7 @@ class CannotStart(Exception):
 
 
 class Child:
-    """Until `close`, the guard kills it and all that has its mark if the agent dies."""
+    """If the agent dies before `close`, the guard or its user's unit kills it and its children."""
 
     def __init__(
         self,
@@ -41,20 +43,39 @@ class Child:
     ) -> None:
         """Raises CannotStart."""
         self._guard, self._mark = context.host.guard, mark
-        self._guard.watch(mark)
-        try:
-            with Marking(mark):
-                self.process = _spawn(context, argv, env, stdin, pass_fds)
-        except BaseException:
-            self._guard.forget(mark)
-            raise
-        self._guard.watch(-self.process.pid)
+        self.process: subprocess.Popen[bytes] | RemoteProcess
+        self._pidfd: int | None
+        #: Its pid, if it is the agent's own child.
+        self._leader: int | None = None
+        self._remote: set[RemoteProcess] = set()
+        if unit := context.account and context.account.unit:
+            try:
+                self.process = RemoteProcess(unit, argv, context.cwd, env, stdin, pass_fds)
+            except OSError as error:
+                raise CannotStart(units.explain(unit, error)) from None
+            self._pidfd, self._remote = self.process.exit_fd, {self.process}
+        else:
+            self._guard.watch(mark)
+            try:
+                with Marking(mark):
+                    self.process = _spawn(context, argv, env, stdin, pass_fds)
+            except BaseException:
+                self._guard.forget(mark)
+                raise
+            self._leader = self.process.pid
+            self._guard.watch(-self._leader)
+            self._pidfd = _open_pidfd(self._leader)
         assert self.process.stdout
         self._stdout, self._pipe = self.process.stdout, self.process.stdout.fileno()
-        self._pidfd = _open_pidfd(self.process.pid)
+
+    def kill(self, tree: ProcessTree) -> None:
+        """It and all of `tree`."""
+        tree.remote.update(self._remote)
+        tree.kill(self._leader)
 
     def close(self) -> None:
-        self._guard.forget(self._mark, -self.process.pid)
+        if self._leader:
+            self._guard.forget(self._mark, -self._leader)
         self._stdout.close()
         if self._pidfd is not None:
             os.close(self._pidfd)
@@ -70,16 +91,20 @@ class Child:
     ) -> Outcome | None:
         """Waits for its end. None if instead it sends a byte on `bell`, and lives on."""
         end = "stopped"
+        tree.remote.update(self._remote)
         try:
             if (end := self._follow(tree, deadline, output, bell)) == "stopped":
                 tree.wait(lambda: deadline.kill_at)
         finally:
             if end == "stopped":
-                tree.kill(self.process.pid)
+                self.kill(tree)
         if end == "rang":
+            tree.remote.difference_update(self._remote)
             return None
         if end == "exited":
             tree.exists = True
+            if isinstance(self.process, RemoteProcess) and self.process.problem:
+                return Outcome("failed", error=self.process.problem)
             return _ended(self.process.wait())
         self.drain(output)
         with suppress(subprocess.TimeoutExpired):  # stuck in the kernel, as on a dead NFS mount
@@ -99,7 +124,7 @@ class Child:
         while stopping or not exited:
             if not stopping and deadline.has_passed():
                 stopping = True
-                tree.terminate(self.process.pid)
+                tree.terminate(self._leader)
             left = (deadline.kill_at if stopping else deadline.stop_at) - time.monotonic()
             # While the pipe is open, other members of the group may be tidying up.
             if stopping and ((exited and closed) or left <= 0):
@@ -145,8 +170,14 @@ def _spawn(
             extra_groups=account.groups if account else None,
         )
     except OSError as error:
-        place = f" in {cwd}" if error.filename in (cwd, str(cwd)) else ""
-        raise CannotStart(f"cannot run {argv[0]}{place}: {error.strerror}") from None
+        raise CannotStart(cannot_run(argv[0], str(cwd), error)) from None
+
+
+def cannot_run(program: str, cwd: str, error: OSError | ValueError) -> str:
+    if not isinstance(error, OSError):
+        return f"cannot run {program}: {error}"
+    place = f" in {cwd}" if str(error.filename) == cwd else ""
+    return f"cannot run {program}{place}: {error.strerror}"
 
 
 def _has_rung(bell: int) -> bool:

@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 _RLIMIT_LOCKS = 10
 _TICK = 0.05
@@ -79,6 +79,14 @@ class _Process(NamedTuple):
     session: int
 
 
+class Remote(Protocol):
+    """Processes in another user's unit, which we can neither see nor signal ourselves."""
+
+    def is_alive(self) -> bool: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
+
+
 class ProcessTree:
     """The processes of one run, over all its steps."""
 
@@ -88,10 +96,13 @@ class ProcessTree:
         self.marks = {self.mark}
         #: True from the start of the first child until `kill`.
         self.exists = False
+        self.remote: set[Remote] = set()
         self._seen: set[tuple[int, int]] = set()
 
     def terminate(self, leader: int | None = None) -> None:
         """Sends TERM to all. `leader` is the running child, which leads a session."""
+        for remote in self.remote:
+            remote.terminate()
         others = [it.pid for it in self._members(leader) if it.group != leader]
         for target in others if leader is None else [-leader, *others]:
             _send(target, signal.SIGTERM)
@@ -99,7 +110,9 @@ class ProcessTree:
 
     def wait(self, until: Callable[[], float]) -> None:
         """Blocks until all have ended, or until that monotonic time, which a cancel may move."""
-        while (left := until() - time.monotonic()) > 0 and self._members(None):
+        while (left := until() - time.monotonic()) > 0 and (
+            any(it.is_alive() for it in self.remote) or self._members(None)
+        ):
             time.sleep(min(left, _TICK))
 
     def end(self, kill_at: Callable[[], float]) -> None:
@@ -111,6 +124,8 @@ class ProcessTree:
 
     def kill(self, leader: int | None = None) -> None:
         self.exists = False
+        while self.remote:
+            self.remote.pop().kill()
         members, tried = self._members(leader), set[int]()
         if leader is not None:
             _send(-leader, signal.SIGKILL)

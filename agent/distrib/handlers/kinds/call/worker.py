@@ -88,7 +88,7 @@ class Worker:
         answer = os.pread(self._note.fileno(), 64 * 1024, 0)
         if ended:
             if (process.returncode or 0) < 0:  # it crashed, or was killed
-                self._tree.kill(process.pid)
+                self._child.kill(self._tree)
             self._files.close()
         else:
             tree.marks.remove(self._tree.mark)
@@ -111,7 +111,7 @@ class Worker:
         with suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=_PATIENCE)
         if process.returncode is None:
-            self._tree.kill(process.pid)
+            self._child.kill(self._tree)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1)
         self._files.close()
