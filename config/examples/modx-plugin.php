@@ -1,11 +1,22 @@
 <?php
 // A MODX plugin that asks distrib's relay to clear every node's cache. Paste it into a new plugin
-// and tick the event OnSiteRefresh. Never tick OnCacheUpdate: each node's refresh fires that one.
+// and tick the events below.
 
+$events = [
+    'OnSiteRefresh',  // Clear Cache
+    'OnDocFormSave',
+    'OnDocPublished',
+    'OnDocUnPublished',
+    'OnResourceDelete',
+    'OnResourceUndelete',
+    'OnResourceDuplicate',
+    'OnResourceSort',
+];
 $registerName = 'remotes';  // modx.register
 $topic = '/distrib/commands/distrib/';  // its last part is modx.name
 
-if ($modx->event->name !== 'OnSiteRefresh') {
+// Any other event may be one that each node's refresh fires, such as OnCacheUpdate, and would loop.
+if (!in_array($modx->event->name, $events, true)) {
     return;
 }
 

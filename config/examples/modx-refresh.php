@@ -1,5 +1,6 @@
 <?php
-// For /usr/local/share/distrib/, with modx.toml. Keep it out of the site's document root.
+// For modx.toml. The package has it in /usr/share/distrib/examples.
+// Keep it out of the site's document root.
 // Usage: php modx-refresh.php FOLDER, where FOLDER holds the site's config.core.php.
 
 function distrib_fail(string $reason): void
@@ -51,7 +52,7 @@ while ($folder = array_pop($folders)) {
         continue;
     }
     if (!is_writable($folder)) {
-        distrib_fail("cannot write to $folder: give it to the site's user, and run this as that user");
+        distrib_fail("cannot write to $folder: give it to the site's user, and set user and writes");
     }
     array_push($folders, ...(glob("$folder/*", GLOB_ONLYDIR) ?: []));
 }

@@ -255,10 +255,31 @@ def test_the_php_examples_compile(name):
     subprocess.run([find_program("php", "php-cli"), "-l", EXAMPLES / name], check=True)
 
 
+@pytest.mark.parametrize(
+    ("event", "sends"),
+    [
+        ("OnSiteRefresh", True),
+        ("OnDocFormSave", True),
+        ("OnCacheUpdate", False),
+        ("OnResourceAutoPublish", False),
+    ],
+)
+def test_the_plugin_sends_on_a_save_and_on_no_event_of_a_refresh(event, sends):
+    """It runs up to the point where it asks MODX for the registry."""
+    script = """
+        $modx = new class { public $event; function getService() { exit('sends'); } };
+        $modx->event = (object) ['name' => $argv[1]];
+        require $argv[2];
+    """
+    argv = [find_program("php", "php-cli"), "-r", script, event, EXAMPLES / "modx-plugin.php"]
+    assert subprocess.check_output(argv, text=True) == "sends" * sends
+
+
 def test_the_example_handler_fails_unless_the_site_has_refreshed(sqlite_cluster, file_site):
     find_program("php", "php-cli")
     cluster, example = sqlite_cluster, tomllib.loads((EXAMPLES / "modx.toml").read_text())
     example["handlers"]["clearCache"]["run"][1:] = EXAMPLES / "modx-refresh.php", cluster.folder
+    del example["handlers"]["clearCache"]["user"]
     example["modx"]["url_file"] = cluster.folder / "modx.url"
     example["modx"]["url_file"].write_text(file_site.url)
     cluster.node(**example)
