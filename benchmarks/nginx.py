@@ -141,9 +141,14 @@ def reload_under_misses(nginx, host, options):
     print(f"Later ones: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms.")
 
 
+def warn(subject, problem):
+    if problem:
+        print(f"{subject}: {problem}", file=sys.stderr)
+
+
 def main():
     options = parse_options()
-    with Nginx() as nginx, closing(Host(nginx.folder, nginx.folder, "bench", [], print)) as host:
+    with Nginx() as nginx, closing(Host(nginx.folder, nginx.folder, "bench", [], warn)) as host:
         if options.misses:
             reload_under_misses(nginx, host, options)
             return
