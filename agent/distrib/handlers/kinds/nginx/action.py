@@ -47,8 +47,8 @@ class Nginx(Action, dict=True):
 
     def start(self, context: Context) -> None:
         for folder, helper, repeater in self._caches:
-            repeater.start(context)
             helper.begin(self._request("index_pages", folder), route_to(folder, context.account))
+            repeater.start(context)  # last, since a repeat that is due asks the helper at once
 
     def stop(self, context: Context) -> None:
         # New ones, since a queued command may start it again while the old still have repeats.
