@@ -15,8 +15,8 @@ SLOW = ("long outage", "long absence", "failover", "leave", "vanish")
 SLOW += ("failover past purges", "STOP log writer")
 
 
-# RabbitMQ takes seconds to start, so it is left to `make chaos`.
-@pytest.mark.parametrize("variant", [it for it in VARIANTS if it != "rabbitmq"])
+# The brokers are left to `make chaos`.
+@pytest.mark.parametrize("variant", [it for it in VARIANTS if it not in ("rabbitmq", "redis")])
 def test_the_promises_hold_under_faults(tmp_path, variant):
     without = ["failover"] if variant == "postgresql" else SLOW  # one kind of failover will do
     outcome = run(tmp_path, variant, 1, SHORT, without=without)

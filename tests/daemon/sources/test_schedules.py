@@ -6,6 +6,7 @@ import pytest
 
 from support.clocks import WallClock
 from support.cluster import appends, gated
+from support.faults import sized
 from support.waiting import wait_for
 
 MINUTELY = {"cron": "* * * * *", "command": "job"}
@@ -42,10 +43,10 @@ def reload(node, **sections):
     wait_for(lambda: len(node.events("reloaded")) > before)
 
 
-def test_twenty_agents_fire_one_entry_once_per_tick(cluster, clock):
+def test_many_agents_fire_one_entry_once_per_tick(cluster, clock):
     entry = {"cron": "0 3-5 * * *", "command": "job", "on": "one"}
     handlers = {"job": appends("x"), "clearCache": None}
-    nodes = cluster.nodes(20, handlers, **clock.options, schedule=[entry])
+    nodes = cluster.nodes(sized(6, 20), handlers, **clock.options, schedule=[entry])
     for count, hour in enumerate(("02", "03", "04"), start=1):
         clock.set(f"{hour}:59:58")
         runs(cluster)  # each has seen the step, so their timers fire together
