@@ -1,6 +1,8 @@
-"""The system's Chromium, for the dashboard's tests and its screenshots."""
+"""Visitors of the dashboard: the system's Chromium, and a quicker one that runs no script."""
 
+import re
 from contextlib import contextmanager
+from urllib.parse import urlencode
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -15,3 +17,30 @@ def chromium():
     program = find_program("chromium", "chromium")
     with sync_playwright() as driver, driver.chromium.launch(executable_path=program) as browser:
         yield browser
+
+
+def sign_in(page, connector, token="ci", prefix=""):
+    page.goto(f"http://{connector.address}{prefix}")
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_text(f"Signed in as {token}")).to_be_visible()
+    return f"http://{connector.address}{prefix}"
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+class Session:
+    """A browser's requests, made by hand."""
+
+    def __init__(self, connector, token):
+        self.connector = connector
+        answer = connector.ask(None, "/sign-in", f"token={token}")
+        self.cookie = answer.headers["Set-Cookie"].partition(";")[0]
+        self.csrf = re.search(r'name="csrf" value="(\w+)"', self.ask("/").data)[1]
+
+    def ask(self, path, form=None, **headers):
+        return self.connector.ask(
+            None, path, form and urlencode(form), {"Cookie": self.cookie, **headers}
+        )

@@ -94,3 +94,23 @@ def connector(tmp_path_factory):
     with Cluster(folder, f"sqlite:///{folder}/distrib.db") as cluster:
         cluster.nodes(2, {"slow": gated(), "broken": {"run": ["false"]}})
         yield Connector(cluster)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from connector.browser import chromium  # the test of the lowest versions has no Playwright
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """It fails on an error in the script, and on a breach of the content security policy."""
+    errors = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", errors.append)
+        page.on("console", lambda it: "Content Security" in it.text and errors.append(it.text))
+        yield page
+    assert errors == []

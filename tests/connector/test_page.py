@@ -1,50 +1,18 @@
 """The dashboard, in Chromium and against real agents."""
 
-import re
 import signal
 from urllib.parse import urlencode
 
-import pytest
 from playwright.sync_api import expect
 
 from cli.incident import Incident
-from connector.browser import PHONE, chromium
+from connector.browser import PHONE, Session, press, sign_in
 from connector.conftest import Connector
 from connector.screenshots import tour
 from support.cluster import appends, gated
 from support.waiting import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</pre>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """It fails on an error in the script, and on a breach of the content security policy."""
-    errors = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.on("pageerror", errors.append)
-        page.on("console", lambda it: "Content Security" in it.text and errors.append(it.text))
-        yield page
-    assert errors == []
-
-
-def sign_in(page, connector, token="ci", prefix=""):
-    page.goto(f"http://{connector.address}{prefix}")
-    page.get_by_label("Token").fill(token)
-    page.keyboard.press("Enter")
-    expect(page.get_by_text(f"Signed in as {token}")).to_be_visible()
-    return f"http://{connector.address}{prefix}"
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def test_a_failed_rollout_alerts_once_shows_why_and_is_finished_by_a_retry(page, postgres_cluster):
@@ -167,21 +135,6 @@ def test_the_demo_signs_in_and_every_page_fits_a_phone(page, sqlite_cluster):
         assert "Something went wrong" not in page.content(), name
     demo.send_signal(signal.SIGINT)
     assert demo.wait() == 0
-
-
-class Session:
-    """A browser's requests, made by hand."""
-
-    def __init__(self, connector, token):
-        self.connector = connector
-        answer = connector.ask(None, "/sign-in", f"token={token}")
-        self.cookie = answer.headers["Set-Cookie"].partition(";")[0]
-        self.csrf = re.search(r'name="csrf" value="(\w+)"', self.ask("/").data)[1]
-
-    def ask(self, path, form=None, **headers):
-        return self.connector.ask(
-            None, path, form and urlencode(form), {"Cookie": self.cookie, **headers}
-        )
 
 
 def test_a_form_needs_its_session_its_csrf_token_and_the_right(sqlite_cluster):

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from distrib.common.logs import Logger
+from distrib.common.text import grouped
 from distrib.connector.access import Access
 from distrib.connector.protocol import answer, explain, read_body
 from distrib.connector.settings import Settings
@@ -57,7 +58,7 @@ class Pages:
 
     def routes(self) -> list[Route]:
         endpoints = [
-            *((method, path, self._signed_in(view)) for method, path, view in _VIEWS),
+            *((method, path, self._signed_in(path, view)) for method, path, view in _VIEWS),
             ("GET", "/sign-in", self._sign_in_form),
             ("POST", "/sign-in", self._sign_in),
             ("POST", "/sign-out", self._sign_out),
@@ -86,21 +87,23 @@ class Pages:
 
         return serve
 
-    def _signed_in(self, view: View) -> Endpoint:
+    def _signed_in(self, route: str, view: View) -> Endpoint:
         async def serve(request: Request) -> Response:
             is_post = request.method == "POST"
             if not (access := self._access(request)):
                 return self._redirect("/sign-in")
             access.token.check_fleet()
             given = await self._own_form(request) if is_post else dict(request.query_params)
-            visit = Visit(access, given | request.path_params)
+            path = route.format_map({k: quote(v, "") for k, v in request.path_params.items()})
+            query = grouped(request.query_params.multi_items())
+            visit = Visit(access, given | request.path_params, path, query)
 
             def respond() -> Response:
                 if self._fleet.store.audit.has_signed_out(request.cookies[COOKIE]):
                     return self._forgetting_cookie(request)
                 if isinstance(outcome := view(visit), Redirect):
                     return self._redirect(outcome.path)
-                return self._render(request, outcome)
+                return self._render(request, outcome, visit=visit)
 
             return await self._workers.call(respond)
 
@@ -154,9 +157,9 @@ class Pages:
             raise ForbiddenError(_FOREIGN_FORM)
         return form
 
-    def _render(self, request: Request, page: Screen) -> Response:
+    def _render(self, request: Request, page: Screen, **shared: object) -> Response:
         text = self._templates.get_template(f"{page.template}.html").render(
-            page.context,
+            page.context | shared,
             access=self._access(request),
             csrf=self._sessions.csrf_token(request.cookies.get(COOKIE, "")),
             register=self._fleet.config.register.name,

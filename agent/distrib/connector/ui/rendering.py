@@ -8,7 +8,6 @@ from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
-from urllib.parse import urlencode
 
 import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from distrib import __version__
 from distrib.common.durations import format_duration
 from distrib.common.text import counted, list_names, printable
+from distrib.connector.ui.visit import address
 from distrib.fleet.model.instances import moment
 
 MEDIA_TYPES = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -35,9 +35,7 @@ def asset(name: str) -> bytes:
 
 def make_templates(prefix: str) -> Environment:
     def link(path: str, *queries: Mapping[str, object], **changes: object) -> str:
-        query = {key: value for it in (*queries, changes) for key, value in it.items()}
-        text = urlencode({key: value for key, value in query.items() if value})
-        return f"{prefix}{path}?{text}".removesuffix("?")
+        return prefix + address(path, *queries, **changes)
 
     templates = Environment(
         loader=PackageLoader("distrib.connector.ui"),
