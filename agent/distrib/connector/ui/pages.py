@@ -15,7 +15,7 @@ from distrib.connector.access import Access
 from distrib.connector.protocol import answer, explain, read_body
 from distrib.connector.settings import Settings
 from distrib.connector.tokens import ForbiddenError
-from distrib.connector.ui import activity, overview, sending
+from distrib.connector.ui import activity, broadcast, overview, sending
 from distrib.connector.ui.rendering import MEDIA_TYPES, asset, make_templates
 from distrib.connector.ui.sessions import COOKIE, LIFETIME, Sessions
 from distrib.connector.ui.visit import Redirect, Screen, View, Visit
@@ -30,8 +30,8 @@ _VIEWS: list[tuple[str, str, View]] = [
     ("GET", "/schedules", overview.schedules),
     ("GET", "/retained", overview.retained),
     ("GET", "/activity", activity.history),
-    ("GET", "/activity/{id}", activity.broadcast),
-    ("POST", "/activity/{id}", activity.steer),
+    ("GET", "/activity/{id}", broadcast.show),
+    ("POST", "/activity/{id}", broadcast.steer),
     ("GET", "/send", sending.command_form),
     ("POST", "/send", sending.send_command),
     ("GET", "/purge", sending.purge_form),
