@@ -60,7 +60,7 @@ class FakeFleet(Fleet):
         #: Oldest first.
         self.sent = self._recorder.sent
         # Fleet's own methods run, so its checks do too. Only the storing is replaced.
-        self._broadcaster, purge = cast(Broadcaster, self._recorder), self._recorder.purge
+        self.broadcaster, purge = cast(Broadcaster, self._recorder), self._recorder.purge
         self.purger = cast(Purger, SimpleNamespace(send=purge, add=purge))
         self.store = cast(FleetStore, _NoRegister())
         self._serving = ExitStack()

@@ -1,5 +1,6 @@
 """The dashboard, in Chromium and against real agents."""
 
+import re
 import signal
 from urllib.parse import urlencode
 
@@ -155,7 +156,9 @@ def test_a_form_needs_its_session_its_csrf_token_and_the_right(sqlite_cluster):
     )
     assert cms.ask("/send", form | {"csrf": cms.csrf}).status == 403
     assert sqlite_cluster.fleet.history(command="slow") == []
-    (place,) = {ci.ask("/send", form | {"csrf": ci.csrf}).headers["Location"] for _ in range(2)}
+    preview = ci.ask(ci.ask("/send", form | {"csrf": ci.csrf}).headers["Location"].split("#")[0])
+    confirm = dict(re.findall(r'name="(csrf|draft|previewed)" value="(\w+)"', preview.data))
+    (place,) = {ci.ask("/send", confirm).headers["Location"] for _ in range(2)}
     assert wait_for(node.lines) == ["ran"]
     assert cms.ask(place).status == 404
     assert "slow" not in cms.ask("/activity").data

@@ -57,7 +57,7 @@ class Fleet(BaseClient):
         return Signer(key) if key else None
 
     @cached_property
-    def _broadcaster(self) -> Broadcaster:
+    def broadcaster(self) -> Broadcaster:
         return Broadcaster(self.store, self.signer, self.config.register.retention)
 
     def broadcast(
@@ -70,7 +70,7 @@ class Fleet(BaseClient):
         **options: Unpack[BroadcastOptions],
     ) -> Broadcast:
         """Store a command for every node that matches. `wait` on what it returns for answers."""
-        return self._broadcaster.send(self._request(name, args, options), key, sender)
+        return self.broadcaster.send(self._request(name, args, options), key, sender)
 
     def preview(
         self, name: str, args: Mapping[str, Any] | None = None, **options: Unpack[BroadcastOptions]
@@ -93,7 +93,7 @@ class Fleet(BaseClient):
 
     @cached_property
     def purger(self) -> Purger:
-        return Purger(self.store, self._broadcaster, self.config.register.retention)
+        return Purger(self.store, self.broadcaster, self.config.register.retention)
 
     @overload
     def purge(
@@ -132,7 +132,7 @@ class Fleet(BaseClient):
             return self.purger.send(scope)
         key, sender = options.pop("key", None), options.pop("sender", None)
         given = cast(BroadcastOptions, options)
-        return self._broadcaster.send(
+        return self.broadcaster.send(
             self._excluding_self(purge_request(scope, given), given), key, sender
         )
 
@@ -150,7 +150,7 @@ class Fleet(BaseClient):
         With `within`, it is stored in that connection's transaction. Commit before you `wait`.
         """
         (task,) = task_requests(name, [args], queue, options)
-        return self._broadcaster.send(task, options.get("key"), options.get("sender"), within)
+        return self.broadcaster.send(task, options.get("key"), options.get("sender"), within)
 
     def submit_many(
         self,
@@ -168,7 +168,7 @@ class Fleet(BaseClient):
         if not all(isinstance(it, Mapping) for it in listed):
             raise UsageError("submit_many takes a list with one mapping of arguments for each task")
         tasks = task_requests(name, listed, queue, options)
-        return self._broadcaster.send_many(tasks, options.get("key"), options.get("sender"), within)
+        return self.broadcaster.send_many(tasks, options.get("key"), options.get("sender"), within)
 
     def served_queues(self) -> set[str]:
         """The work queues that a live node serves."""
@@ -187,7 +187,7 @@ class Fleet(BaseClient):
         keys = partial(TrustedKeys, self.config.security.trusted_keys, self.signer)
         order = plan_retry(self.store, command_id, interrupted, keys)
         unsigned = Broadcaster(self.store, None, self.config.register.retention)
-        broadcaster = self._broadcaster if order.is_signed else unsigned
+        broadcaster = self.broadcaster if order.is_signed else unsigned
         sent = broadcaster.send(order.request, order.key, sender)
         with suppress(RegisterError):  # it is sent, and its own record names the first
             self.store.audit.note(order.last, "retried", sender or this_user(), sent.id)

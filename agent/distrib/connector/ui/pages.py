@@ -33,9 +33,9 @@ _VIEWS: list[tuple[str, str, View]] = [
     ("GET", "/activity/{id}", broadcast.show),
     ("POST", "/activity/{id}", broadcast.steer),
     ("GET", "/send", sending.command_form),
-    ("POST", "/send", sending.send_command),
+    ("POST", "/send", sending.submit),
     ("GET", "/purge", sending.purge_form),
-    ("POST", "/purge", sending.send_purge),
+    ("POST", "/purge", sending.submit),
 ]
 _HEADERS = {
     "Content-Security-Policy": (

@@ -1,120 +1,121 @@
-"""The forms that send a command or a purge. Each shows its targets before it sends."""
+"""The forms that send a command or a purge. Each shows its targets before it sends.
+
+Every POST ends in a redirect: Preview to the address of a draft, and Send to what was sent.
+"""
 
 import secrets
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from distrib.connector.tokens import ForbiddenError
-from distrib.connector.ui.visit import Redirect, Screen, Visit
+from distrib.connector.ui import drafts
+from distrib.connector.ui.form_arguments import argument_fields
+from distrib.connector.ui.review import Review
+from distrib.connector.ui.visit import Redirect, Screen, Visit, address
 from distrib.errors import NoTargetsError, UsageError
 from distrib.fleet.model.commands import CLEAR_CACHE
-from distrib.fleet.model.instances import ArgumentFacts
-from distrib.fleet.model.requests import BroadcastOptions
-from distrib.fleet.model.scopes import make_scope
-from distrib.fleet.watch.broadcast import Broadcast
-from distrib.fleet.watch.work import read_catalogs
+from distrib.fleet.model.requests import Audience, Request, preview
+
+_PURGE = "/purge"
 
 
 def command_form(visit: Visit) -> Screen:
-    token = visit.access.token
-    if not token.handlers:
-        raise ForbiddenError("this token may send no command")
-    token.check_handler(name := visit.text("command") or token.handlers[0])
-    store = visit.access.fleet.store
-    catalogs = [it for it, _ in read_catalogs(store, store.instances.all()) if name in it.arguments]
-    declared: dict[str, ArgumentFacts] = {}
-    for catalog in catalogs:
-        declared |= {key: it for key, it in catalog.arguments[name].items() if key not in declared}
-    is_open = not catalogs or any(name in it.open_ended for it in catalogs)
-    return _form(visit, "send", command=name, declared=declared, is_open=is_open)
+    review, context = _open(visit)
+    signatures = review.signatures
+    return Screen(
+        "send",
+        {
+            **context,
+            "command": review.command,
+            "declared": argument_fields(review.form, signatures),
+            "is_open": all(it.is_open for it in signatures),
+            "differs": len(signatures) > 1,
+            "can_roll_back": review.can_roll_back,
+            "checked": {name for it in signatures for name in it.nodes},
+        },
+    )
 
 
 def purge_form(visit: Visit) -> Screen:
-    visit.access.token.check_handler(CLEAR_CACHE)
-    return _form(visit, "purge")
+    return Screen("purge", _open(visit)[1])
 
 
-def _form(visit: Visit, template: str, **context: Any) -> Screen:
-    given = {name: it for name, it in visit.given.items() if name not in ("key", "send")}
-    return Screen(template, {"given": given, "preview": None, "problem": None, **context})
+def submit(visit: Visit) -> Redirect:
+    if draft_id := visit.text("draft"):
+        return _send(visit, draft_id)
+    fields = dict(visit.given)
+    _command(visit, fields)
+    key = fields.pop("key", None)
+    if not key or drafts.sent_as(visit, key):
+        key = secrets.token_hex(12)
+    return _to_draft(visit, drafts.keep(visit, drafts.FormDraft(fields, key)))
 
 
-def send_command(visit: Visit) -> Screen | Redirect:
-    visit.access.token.check_handler(name := visit.text("command") or "")
+def _open(visit: Visit) -> tuple[Review, dict[str, Any]]:
+    """Without a draft, the query fills in the form."""
+    draft_id = visit.text("draft")
+    draft = drafts.find(visit, draft_id) if draft_id else None
+    review = _review(visit, draft.fields if draft else visit.given)
+    sent = drafts.sent_as(visit, draft.key) if draft else None
+    context: dict[str, Any] = {
+        "given": review.form.given,
+        "errors": {},
+        "draft": draft_id,
+        "key": draft.key if draft else None,
+        "sent": sent,
+        "preview": None,
+    }
+    if draft and not sent:
+        if checked := _check(visit, review):
+            request, audience = checked
+            context |= {
+                "request": request,
+                "preview": preview(request, audience),
+                "previewed": audience.digest(),
+                "no_match": None if audience.targets else review.why_no_match(),
+            }
+        context["errors"] = review.form.errors
+    return review, context
 
-    def prepare() -> tuple[dict[str, str], Callable[..., Broadcast]]:
-        args = _arguments(visit)
-        return args, partial(visit.access.fleet.broadcast, name, args)
 
-    return _preview_or_send(visit, name, prepare, command_form)
-
-
-def send_purge(visit: Visit) -> Screen | Redirect:
-    visit.access.token.check_handler(CLEAR_CACHE)
-
-    def prepare() -> tuple[dict[str, str], Callable[..., Broadcast]]:
-        make_scope(tags := _lines(visit, "tags"), urls := _lines(visit, "urls"))
-        return {}, partial(visit.access.fleet.purge, tags, urls)
-
-    return _preview_or_send(visit, CLEAR_CACHE, prepare, purge_form)
-
-
-def _preview_or_send(
-    visit: Visit,
-    name: str,
-    prepare: Callable[[], tuple[dict[str, str], Callable[..., Broadcast]]],
-    form: Callable[[Visit], Screen],
-) -> Screen | Redirect:
-    """`prepare` gives the arguments, and what sends them. A mistake shows the form again."""
-    access, status = visit.access, 200
+def _send(visit: Visit, draft_id: str) -> Redirect:
+    access, draft = visit.access, drafts.find(visit, draft_id)
+    # With no target, `previewed` is the value of a box that must be ticked.
+    previewed = visit.text("previewed")
+    if not (draft and previewed and (checked := _check(visit, _review(visit, draft.fields)))):
+        return _to_draft(visit, draft_id)
+    request, key = checked[0], access.own_key(draft.key)
     try:
-        (args, send), options = prepare(), _options(visit)
-        if key := visit.text("key"):  # from the preview, so that a double click sends one command
-            sent = send(key=access.own_key(key), sender=access.sender, **options)
-            sent.ask_for_results()
-            return Redirect(f"/activity/{sent.id}")
-        outcome: dict[str, Any] = {
-            "preview": access.fleet.preview(name, args, **options),
-            "args": args,
-            "key": secrets.token_hex(12),
-        }
-    except (UsageError, NoTargetsError) as error:
-        outcome, status = (
-            {"problem": str(error), "may_allow": "--allow-unmatched" in str(error)},
-            400,
+        sent = access.fleet.broadcaster.send(
+            request, key, access.sender, previewed=None if request.is_purge_of_all else previewed
         )
-    page = form(visit)
-    return Screen(page.template, page.context | outcome, status)
+    except NoTargetsError:
+        return _to_draft(visit, draft_id, changed="on")
+    except UsageError:
+        if drafts.sent_as(visit, draft.key):  # from another preview of the same form
+            return _to_draft(visit, draft_id)
+        raise
+    sent.ask_for_results()
+    return Redirect(f"/activity/{sent.id}")
 
 
-def _lines(visit: Visit, field: str) -> list[str]:
-    return [line for it in visit.given.get(field, "").splitlines() if (line := it.strip())]
+def _to_draft(visit: Visit, draft_id: str, **query: object) -> Redirect:
+    return Redirect(address(visit.path, query, draft=draft_id) + "#outcome")
 
 
-def _arguments(visit: Visit) -> dict[str, str]:
-    """An empty field is not in the form, so its argument keeps its default."""
-    args = {key[4:]: value for key, value in visit.given.items() if key.startswith("arg.")}
-    for line in _lines(visit, "args"):
-        key, equals, value = line.partition("=")
-        if not key or not equals or key in args:
-            raise UsageError(f"{line!r:.60} is no new argument: write KEY=VALUE, once for each key")
-        args[key] = value
-    return args
+def _command(visit: Visit, fields: Mapping[str, str]) -> str:
+    """The one that the form is for, which the token must be allowed to send."""
+    token = visit.access.token
+    if not token.handlers:
+        raise ForbiddenError("this token may send no command")
+    name = CLEAR_CACHE if visit.path == _PURGE else fields.get("command") or token.handlers[0]
+    token.check_handler(name)
+    return name
 
 
-def _options(visit: Visit) -> BroadcastOptions:
-    canary = visit.text("canary")
-    if canary and not (canary.isdecimal() and len(canary) < 10):
-        raise UsageError("the canary is a number of nodes")
-    return BroadcastOptions(
-        to=_lines(visit, "to") or None,
-        where=_lines(visit, "where") or None,
-        exclude=_lines(visit, "exclude"),
-        batch=visit.text("batch"),
-        canary=int(canary) if canary else None,
-        pause=visit.text("pause"),
-        max_failures=visit.text("max_failures"),
-        retain="retain" in visit.given,
-        allow_unmatched="allow_unmatched" in visit.given,
-    )
+def _review(visit: Visit, fields: Mapping[str, str]) -> Review:
+    return Review(visit.access.fleet.store, _command(visit, fields), fields)
+
+
+def _check(visit: Visit, review: Review) -> tuple[Request, Audience] | None:
+    return review.as_purge() if visit.path == _PURGE else review.as_command()

@@ -22,6 +22,14 @@ from distrib.fleet.model.selector import Patterns, Selector, Where, make_selecto
 from distrib.registry.messages.bodies import encode_body
 
 
+class OptionError(UsageError):
+    """An option does not suit the targets. It is named, so that a form can mark its field."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
 class BroadcastOptions(TypedDict, total=False):
     """Each means what the CLI's option of that name does. The HTTP body is derived from these."""
 
@@ -185,6 +193,14 @@ class Audience(Struct):
     #: How many nodes are registered. 0 if unknown, because only the named nodes were read.
     fleet_size: int = 0
 
+    def waves(self) -> list[list[str]]:
+        names = [it.id for it in self.targets]
+        return self.plan.waves(names) if self.plan else [names]
+
+    def digest(self) -> str:
+        """It changes with the targets, and with the wave that any of them is in."""
+        return sha256(msgspec.json.encode([sorted(it) for it in self.waves()])).hexdigest()
+
 
 class Preview(Struct):
     """What a broadcast would do if it were sent now."""
@@ -199,8 +215,7 @@ class Preview(Struct):
 
 
 def preview(request: Request, audience: Audience) -> Preview:
-    names = [it.id for it in audience.targets]
-    waves = audience.plan.waves(names) if audience.plan else [names]
+    names, waves = [it.id for it in audience.targets], audience.waves()
     lacking = [it for it in audience.targets if request.handler not in it.registration.handlers]
     known = {name for it in lacking for name in it.registration.handlers}
     hint = did_you_mean(request.handler, known).removeprefix("; ") or None
@@ -254,9 +269,10 @@ def _check_paced(request: Request, targets: list[Instance]) -> None:
     name = request.handler
     blocked = sum(name in it.registration.blocking and it.state != "left" for it in targets)
     if blocked > 1 and not request.has_batch:
-        raise UsageError(
+        raise OptionError(
             f"{name} takes a node out of its load balancer, and would go to {blocked:,} nodes at "
-            "once: give --batch, such as --batch 25%. Nothing was sent"
+            "once: give --batch, such as --batch 25%. Nothing was sent",
+            "batch",
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from distrib.common import limits
 from distrib.common.users import this_user
-from distrib.errors import RegisterError, SetupError, UsageError
+from distrib.errors import NoTargetsError, RegisterError, SetupError, UsageError
 from distrib.fleet.control.outages import Doubt
 from distrib.fleet.control.releases import retire
 from distrib.fleet.model.instances import Instance
@@ -42,14 +42,18 @@ class Broadcaster:
         key: str | None,
         sender: str | None,
         within: Any = None,
+        previewed: str | None = None,
     ) -> Broadcast:
-        """`within` is an application's connection, for a task."""
+        """`within` is an application's connection, for a task.
+
+        With `previewed`, the digest of an audience, it goes to that audience or is not sent.
+        """
         for _ in range(_TRIES):  # another sender may replace the same retained command meanwhile
             try:
                 if key is not None and (earlier := self._sent_before(key, request.digest())):
                     earlier.was_sent_before = True
                     return earlier
-                prepared, live = self._prepare(request, key, sender or this_user())
+                prepared, live = self._prepare(request, key, sender or this_user(), previewed)
             except RegisterError as error:
                 raise type(error)(f"{error}. Nothing was sent") from None
             if sent := self._commit([prepared], live, within):
@@ -83,7 +87,9 @@ class Broadcaster:
             raise UsageError(f"the key {key!r} is taken: choose another")
         return sent
 
-    def _prepare(self, request: Request, key: str | None, name: str) -> tuple[Prepared, int]:
+    def _prepare(
+        self, request: Request, key: str | None, name: str, previewed: str | None = None
+    ) -> tuple[Prepared, int]:
         """Also returns how many answers to wait for."""
         store = self._store
         # Read before the id is made, so that a retained command only ever gives way to a newer one.
@@ -91,6 +97,8 @@ class Broadcaster:
             store.retained.row(slot(request.handler, request.selector)) if request.retain else None
         )
         audience = _ANY_WORKER if request.queue else self._audience(request)
+        if previewed is not None and previewed != audience.digest():
+            raise NoTargetsError("the targets have changed since the preview. Nothing was sent")
         for_log = None
         if request.is_purge_of_all and any(it.registration.cursor for it in audience.targets):
             fleet_size, (audience, readers) = audience.fleet_size, split_audience(audience.targets)

@@ -5,22 +5,30 @@ from collections.abc import Collection, Iterator, Sequence
 from distrib.errors import UsageError
 from distrib.fleet.model.commands import Command
 from distrib.fleet.model.instances import Instance
-from distrib.fleet.model.requests import Request
+from distrib.fleet.model.requests import OptionError, Request
+from distrib.fleet.model.selector import Selector
 from distrib.fleet.store import FleetStore
 
 
 def check_release(store: FleetStore, request: Request, targets: Sequence[Instance]) -> None:
     if request.retain and not request.retry and request.selector.names_only:
         _check_not_narrowed(store, request, targets)
-    if request.rollback and not any(
-        it.command.handler == request.handler
-        and (it.command.selector == request.selector or _reaches(it.command, targets))
-        for it in store.retained.all()
-    ):
-        raise UsageError(
+    if request.rollback and not can_roll_back(store, request.handler, request.selector, targets):
+        raise OptionError(
             f"no earlier {request.handler} is retained for these nodes, so there is nothing to "
-            "roll back to: leave out --rollback this once. Nothing was sent"
+            "roll back to: leave out --rollback this once. Nothing was sent",
+            "rollback",
         )
+
+
+def can_roll_back(
+    store: FleetStore, handler: str, selector: Selector, targets: Sequence[Instance]
+) -> bool:
+    return any(
+        it.command.handler == handler
+        and (it.command.selector == selector or _reaches(it.command, targets))
+        for it in store.retained.all()
+    )
 
 
 def _check_not_narrowed(store: FleetStore, request: Request, targets: Sequence[Instance]) -> None:
@@ -28,11 +36,12 @@ def _check_not_narrowed(store: FleetStore, request: Request, targets: Sequence[I
     for wider in _releases(store, request.handler, targets):
         if not wider.selector.names_only:
             options = wider.selector.as_options()[:300] or "and no --to"
-            raise UsageError(
+            raise OptionError(
                 f"{wider.handler} was retained for a wider group, as {wider.id}, and this would "
                 "not change what new nodes run. To run it on these nodes alone, leave out "
                 f"--retain. For new nodes too, send it with --retain {options}."
-                " Nothing was sent"
+                " Nothing was sent",
+                "retain",
             )
 
 
@@ -63,4 +72,5 @@ def _releases(
 
 
 def _reaches(command: Command, nodes: Collection[Instance]) -> bool:
-    return any(command.selector.selects(it.id, it.registration) for it in nodes)
+    matches = command.selector.matcher()
+    return any(matches(it.id, it.registration) for it in nodes)

@@ -1,5 +1,5 @@
-"""What people have done to a command since it was sent, what nodes' configs declare, and which
-browsers have signed out."""
+"""What people have done to a command since it was sent, what nodes' configs declare, which
+browsers have signed out, and the forms that they have previewed."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -52,6 +52,14 @@ class AuditStore(Section):
     def has_signed_out(self, cookie: str) -> bool:
         return self._sql.get(topics.SIGNED_OUT, _digest(cookie)) is not None
 
+    def keep_form(self, secret: str, content: bytes, seconds: float) -> None:
+        body, until = msgspec.json.encode(content), self._sql.now() + micros(seconds)
+        self._sql.put([Draft([topics.FORMS], _digest(secret), body, 0, until)], Wake(()))
 
-def _digest(cookie: str) -> str:
-    return sha256(cookie.encode()).hexdigest()
+    def form(self, secret: str) -> bytes | None:
+        row = self._sql.get(topics.FORMS, _digest(secret))
+        return decode(row, bytes) if row and row.expires_at > self._sql.now() else None
+
+
+def _digest(secret: str) -> str:
+    return sha256(secret.encode()).hexdigest()

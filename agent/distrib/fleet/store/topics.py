@@ -44,6 +44,8 @@ ACTS = "/distrib/acts/"
 CATALOGS = "/distrib/catalogs/"
 #: Digests of the dashboard's cookies that have signed out.
 SIGNED_OUT = "/distrib/signed-out/"
+#: The dashboard's forms between their preview and their sending, encrypted.
+FORMS = "/distrib/forms/"
 
 
 def inbox(instance: str) -> str:

@@ -85,6 +85,10 @@ addEventListener("beforeunload", () => document.body.classList.add("leaving"));
 addEventListener("pageshow", () => document.body.classList.remove("leaving"));
 document.querySelector("[data-back]")?.addEventListener("click", () => history.back());
 
+// Back may restore a preview from memory, with the Send button of what has since been sent.
+addEventListener("pageshow", (event) => {
+  if (event.persisted && document.getElementById("confirm")) location.reload();
+});
 document.getElementById("draft")?.addEventListener("input", () => {
   document.getElementById("confirm")?.remove();
   document.getElementById("outdated")?.removeAttribute("hidden");
