@@ -3,6 +3,7 @@
 import argparse
 import signal
 import subprocess
+from itertools import product
 from pathlib import Path
 
 from connector.browser import DESKTOP, PHONE, chromium
@@ -40,7 +41,7 @@ def main():
         "--all", type=Path, metavar="FOLDER", help="light and dark, wide and narrow"
     )
     folder = parser.parse_args().all
-    looks = [("light", DESKTOP), *([("dark", DESKTOP), ("dark", PHONE)] if folder else [])]
+    looks = product(("light", "dark"), (DESKTOP, PHONE))
     command = [*DISTRIB, "demo", "--web"]
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo,

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from distrib.connector.tokens import Token
 from distrib.errors import NotFoundError
 from distrib.fleet.client import Fleet
+from distrib.fleet.control.rollouts import Rollout
 from distrib.fleet.send.cancelling import cancel
 from distrib.fleet.watch.broadcast import Broadcast
 from distrib.fleet.watch.history import Filters, HistoryPage, read_history
@@ -30,26 +31,35 @@ class Access:
                 return found
         raise NotFoundError(f"this token sees no broadcast of the id {command_id!r:.60}")
 
-    def _steerable(self, command_id: str) -> Broadcast:
+    def steerable(self, command_id: str) -> Broadcast:
         found = self.find(command_id)
         self.token.check_handler(found.command)
         return found
 
-    def retry(self, command_id: str, interrupted: bool) -> Broadcast:
-        found = self._steerable(command_id)
-        return self.fleet.retry(found.id, interrupted=interrupted, sender=self.sender)
+    def retry(self, command_id: str, interrupted: bool, once: bool = False) -> Broadcast:
+        found = self.steerable(command_id)
+        return self.fleet.retry(found.id, interrupted=interrupted, once=once, sender=self.sender)
 
     def pause(self, command_id: str) -> Broadcast:
-        (found := self._steerable(command_id)).pause(self.sender)
+        (found := self.steerable(command_id)).pause(self.sender)
         return found
 
     def resume(self, command_id: str) -> Broadcast:
-        (found := self._steerable(command_id)).resume(self.sender)
+        (found := self.steerable(command_id)).resume(self.sender)
         return found
+
+    def resume_from(self, command_id: str, version: int) -> bool:
+        """False, and nothing is done, unless the rollout's progress still has this version."""
+        found, store = self.steerable(command_id), self.fleet.store
+        if not (rollout := Rollout(store, found.record)).resume_from(version):
+            return False
+        store.audit.note(found.record.command, "resumed", self.sender)
+        rollout.advance()
+        return True
 
     def cancel(self, command_id: str, kill: bool) -> Broadcast:
         """It does not wait for a kill, which would hold one of the few threads."""
-        found = self._steerable(command_id)
+        found = self.steerable(command_id)
         cancel(self.fleet.store, found.id, kill, self.sender, dying=0)
         return found
 

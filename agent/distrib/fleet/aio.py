@@ -178,9 +178,16 @@ class AsyncFleet:
         return AsyncBroadcast(await asyncio.to_thread(self.sync.find, command_id))
 
     async def retry(
-        self, command_id: str, *, interrupted: bool = False, sender: str | None = None
+        self,
+        command_id: str,
+        *,
+        interrupted: bool = False,
+        once: bool = False,
+        sender: str | None = None,
     ) -> AsyncBroadcast:
-        retry = partial(self.sync.retry, command_id, interrupted=interrupted, sender=sender)
+        retry = partial(
+            self.sync.retry, command_id, interrupted=interrupted, once=once, sender=sender
+        )
         return AsyncBroadcast(await asyncio.to_thread(retry))
 
     async def resume(self, command_id: str) -> AsyncBroadcast:

@@ -178,17 +178,25 @@ class Fleet(BaseClient):
             raise type(error)(f"{error}. Nothing was sent") from None
 
     def retry(
-        self, command_id: str, *, interrupted: bool = False, sender: str | None = None
+        self,
+        command_id: str,
+        *,
+        interrupted: bool = False,
+        once: bool = False,
+        sender: str | None = None,
     ) -> Broadcast:
         """Send it again to the targets that have not ended ok. A stopped rollout goes on.
 
-        Targets whose outcome is unknown are left out, unless `interrupted` is true.
+        Targets whose outcome is unknown are left out, unless `interrupted` is true. With `once`,
+        it is an error if this attempt has been retried already.
         """
         keys = partial(TrustedKeys, self.config.security.trusted_keys, self.signer)
-        order = plan_retry(self.store, command_id, interrupted, keys)
+        order = plan_retry(self.store, command_id, interrupted, keys, once)
         unsigned = Broadcaster(self.store, None, self.config.register.retention)
         broadcaster = self.broadcaster if order.is_signed else unsigned
         sent = broadcaster.send(order.request, order.key, sender)
+        if sent.was_sent_before:
+            return sent
         with suppress(RegisterError):  # it is sent, and its own record names the first
             self.store.audit.note(order.last, "retried", sender or this_user(), sent.id)
         return sent

@@ -1,5 +1,6 @@
 """The dashboard's routes, and what they share: the session, forms, headers and errors."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import parse_qsl, quote
@@ -7,7 +8,7 @@ from urllib.parse import parse_qsl, quote
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, compile_path
 
 from distrib.common.logs import Logger
 from distrib.common.text import grouped
@@ -15,10 +16,10 @@ from distrib.connector.access import Access
 from distrib.connector.protocol import answer, explain, read_body
 from distrib.connector.settings import Settings
 from distrib.connector.tokens import ForbiddenError
-from distrib.connector.ui import activity, broadcast, overview, sending
+from distrib.connector.ui import activity, broadcast, overview, sending, steering
 from distrib.connector.ui.rendering import MEDIA_TYPES, asset, make_templates
 from distrib.connector.ui.sessions import COOKIE, LIFETIME, Sessions
-from distrib.connector.ui.visit import Redirect, Screen, View, Visit
+from distrib.connector.ui.visit import Redirect, Screen, View, Visit, address
 from distrib.connector.workers import Workers
 from distrib.errors import RegisterError
 from distrib.fleet.client import Fleet
@@ -31,7 +32,7 @@ _VIEWS: list[tuple[str, str, View]] = [
     ("GET", "/retained", overview.retained),
     ("GET", "/activity", activity.history),
     ("GET", "/activity/{id}", broadcast.show),
-    ("POST", "/activity/{id}", broadcast.steer),
+    ("POST", "/activity/{id}", steering.steer),
     ("GET", "/send", sending.command_form),
     ("POST", "/send", sending.submit),
     ("GET", "/purge", sending.purge_form),
@@ -45,6 +46,11 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
 }
 _FOREIGN_FORM = "this form is out of date, or is another site's: reload the page and try again"
+#: The API's words for these are not those of someone who is new on call.
+_PLAIN_WORDS = {
+    500: "the dashboard has failed: the log of `distrib serve` says why",
+    503: "the dashboard cannot use the database just now",
+}
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -69,9 +75,12 @@ class Pages:
         return [*routes, Route("/static/{name}", _asset)]
 
     def error_page(self, request: Request, status: int, message: str) -> Response:
-        return self._render(
-            request, Screen("error", {"status": status, "message": message}, status)
-        )
+        context = {
+            "status": status,
+            "message": _PLAIN_WORDS.get(status, message),
+            "recovers": status == 503 and request.method == "GET",
+        }
+        return self._render(request, Screen("error", context, status))
 
     def _explained(self, route: str, endpoint: Endpoint) -> Endpoint:
         async def serve(request: Request) -> Response:
@@ -90,17 +99,19 @@ class Pages:
     def _signed_in(self, route: str, view: View) -> Endpoint:
         async def serve(request: Request) -> Response:
             is_post = request.method == "POST"
-            if not (access := self._access(request)):
-                return self._redirect("/sign-in")
-            access.token.check_fleet()
-            given = await self._own_form(request) if is_post else dict(request.query_params)
             path = route.format_map({k: quote(v, "") for k, v in request.path_params.items()})
             query = grouped(request.query_params.multi_items())
+            here = address(path, query)
+            sign_in = address("/sign-in", next=here != "/" and here)
+            if not (access := self._access(request)):
+                return self._redirect(sign_in)
+            access.token.check_fleet()
+            given = await self._own_form(request) if is_post else dict(request.query_params)
             visit = Visit(access, given | request.path_params, path, query)
 
             def respond() -> Response:
                 if self._fleet.store.audit.has_signed_out(request.cookies[COOKIE]):
-                    return self._forgetting_cookie(request)
+                    return self._setting_cookie(request, sign_in, "", 0)
                 if isinstance(outcome := view(visit), Redirect):
                     return self._redirect(outcome.path)
                 return self._render(request, outcome, visit=visit)
@@ -110,14 +121,17 @@ class Pages:
         return serve
 
     async def _sign_in_form(self, request: Request) -> Response:
-        return self._render(request, Screen("sign-in", {"problem": None}))
+        place = _own_view(request.query_params.get("next", ""))
+        return self._render(request, Screen("sign-in", {"problem": None, "next": place}))
 
     async def _sign_in(self, request: Request) -> Response:
-        name = self._settings.name_of((await _form(request)).get("token", ""))
+        form = await _form(request)
+        name, place = self._settings.name_of(form.get("token", "")), _own_view(form.get("next", ""))
         if name is None:
-            return self._render(request, Screen("sign-in", {"problem": "No such token."}, 401))
+            context = {"problem": "No such token.", "next": place}
+            return self._render(request, Screen("sign-in", context, 401))
         self._settings.tokens[name].check_fleet()
-        return self._setting_cookie(request, "/", self._sessions.open(name), LIFETIME)
+        return self._setting_cookie(request, place, self._sessions.open(name), LIFETIME)
 
     async def _sign_out(self, request: Request) -> Response:
         await self._own_form(request)
@@ -128,9 +142,6 @@ class Pages:
                 await self._workers.call(note)
             except RegisterError as error:
                 self._log.warning("signed out of one browser only", error=str(error))
-        return self._forgetting_cookie(request)
-
-    def _forgetting_cookie(self, request: Request) -> Response:
         return self._setting_cookie(request, "/sign-in", "", 0)
 
     def _setting_cookie(self, request: Request, path: str, value: str, lifetime: float) -> Response:
@@ -168,6 +179,14 @@ class Pages:
 
     def _redirect(self, path: str) -> Response:
         return answer("", "text/plain", 303, {"Location": self._settings.path_prefix + path})
+
+
+def _own_view(place: str) -> str:
+    """`place` if it is a view's address, else the first view's: a sign-in leads nowhere else."""
+    path = place.partition("?")[0]
+    views = (compile_path(route)[0] for method, route, _ in _VIEWS if method == "GET")
+    is_own = re.fullmatch(r"[!-\[\]-~]+", place) and any(it.match(path) for it in views)
+    return place if is_own else "/"
 
 
 async def _form(request: Request) -> dict[str, str]:

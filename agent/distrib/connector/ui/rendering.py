@@ -83,7 +83,7 @@ def _arguments(args: Mapping[str, Any]) -> str:
         return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
     texts = {key: as_text(value) for key, value in args.items()}
-    return printable(" ".join(f"{key}={shlex.quote(it[:2000])}" for key, it in texts.items() if it))
+    return printable(" ".join(f"{key}={shlex.quote(it)}" for key, it in texts.items() if it))
 
 
 def _output(text: str) -> str:

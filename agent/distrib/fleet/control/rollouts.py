@@ -50,9 +50,28 @@ class Rollout:
             self._roll_back()
         return self._rollback.advance() if self._rollback else None
 
-    def pause(self) -> Progress | None:
-        # After the last wave there is nothing to hold back.
-        return self._change(lambda it: replace(it, paused=it.released < len(self._plan.ends)))
+    def pause(self) -> bool:
+        """False if it was paused already, or if there is no further wave to hold back."""
+        is_due = False
+
+        def decide(progress: Progress) -> Progress:
+            nonlocal is_due
+            is_due = not progress.paused and progress.released < len(self._plan.ends)
+            return replace(progress, paused=True) if is_due else progress
+
+        return self._change(decide) is not None and is_due
+
+    def resume_from(self, version: int) -> bool:
+        """Lifts only the pause that this version of its progress holds, and never a later one.
+
+        False if the progress has changed since. After True, `advance` releases the next wave.
+        """
+        if not (found := self._store.rollouts.get(self._record.command.id)):
+            return False
+        row, old = found
+        new = replace(old, paused=False, resume_at=0)
+        is_due = row.version == version and new != old and not old.ending
+        return is_due and self._move(row, old, new, is_revised=False)
 
     def resume(self) -> Progress | None:
         # Judge a wave that has just ended first, or judging it would pause the rollout again.

@@ -29,10 +29,17 @@ class RetryOrder(NamedTuple):
 
 
 def plan_retry(
-    store: FleetStore, command_id: str, interrupted: bool, keys: Callable[[], TrustedKeys]
+    store: FleetStore,
+    command_id: str,
+    interrupted: bool,
+    keys: Callable[[], TrustedKeys],
+    once: bool,
 ) -> RetryOrder:
     chain = read_chain(store, store.broadcasts.get(command_id))
     first, last = chain[0], chain[-1]
+    # The order's key follows from this same chain, so two senders that pass here send one retry.
+    if once and last.command.id != command_id.strip().upper():
+        raise UsageError(f"it has been retried already, as {last.command.id}. Nothing was sent")
     if first.command.undoes or store.broadcasts.receipt(rollback_key(first.command.id)):
         raise UsageError(
             "a rollout that was rolled back cannot go on, nor can its rollback: broadcast the "

@@ -57,7 +57,7 @@ class Broadcast:
 
     def pause(self, by: str | None = None) -> None:
         """Release no further wave of this rollout."""
-        if (progress := Rollout(self._store, self.record).pause()) and progress.paused:
+        if Rollout(self._store, self.record).pause():
             self._store.audit.note(self.record.command, "paused", by or this_user())
 
     def resume(self, by: str | None = None) -> None:

@@ -3,61 +3,105 @@
 const main = document.querySelector("main");
 const offline = document.getElementById("offline");
 const PATIENCE = 10_000;
+// By output box that is being read, the id of the link to its node.
+const followed = new WeakMap();
 let freshAt = new Date();
 
-// Changes only what differs, so that focus, selections, open menus and scrolling stay.
-function update(shown, fresh) {
+// A refresh changes only what differs. An element with an id stays the same element wherever it
+// moves, and so does a link among its siblings, so the focus never passes to another one.
+const kindOf = (node) => `${node.nodeName} ${node.id || node.getAttribute?.("href") || ""}`;
+const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+
+function update(shown, fresh, page) {
   if (shown.isEqualNode(fresh)) return;
-  if (shown.nodeType !== Node.ELEMENT_NODE) {
-    shown.nodeValue = fresh.nodeValue;
-    return;
-  }
+  if (shown.nodeType !== Node.ELEMENT_NODE) return updateText(shown, fresh.data, page);
   for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    if (name === "open") continue;
+    if (name === "open" || shown.getAttribute(name) === fresh.getAttribute(name)) continue;
     if (fresh.hasAttribute(name)) shown.setAttribute(name, fresh.getAttribute(name));
     else shown.removeAttribute(name);
   }
-  const wasAtEnd = shown.matches("pre") && shown.scrollHeight - shown.scrollTop - shown.clientHeight < 8;
-  updateChildren(shown, fresh);
-  if (wasAtEnd) shown.scrollTop = shown.scrollHeight;
+  const spare = new Map();
+  for (const child of [...shown.childNodes].reverse()) {
+    if (!spare.has(kindOf(child))) spare.set(kindOf(child), []);
+    spare.get(kindOf(child)).push(child);
+  }
+  const children = [...fresh.childNodes].map((child) => {
+    const kept = child.id ? page.named.get(kindOf(child)) : spare.get(kindOf(child))?.pop();
+    page.named.delete(kindOf(child));
+    return kept ?? child.cloneNode(false);
+  });
+  const wanted = new Set(children);
+  for (const child of [...shown.childNodes]) if (!wanted.has(child)) child.remove();
+  let next = shown.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else shown.insertBefore(child, next);
+  }
+  fresh.childNodes.forEach((child, index) => update(children[index], child, page));
 }
 
-function updateChildren(shown, fresh) {
-  const ids = new Set([...fresh.children].map((child) => child.id));
-  let next = shown.firstChild;
-  for (const child of [...shown.children]) {
-    if (child.id && !ids.has(child.id)) {
-      if (child === next) next = child.nextSibling;
-      child.remove();
-    }
+function updateText(shown, text, page) {
+  if (page.beingRead.has(shown.parentNode)) text = continued(shown.data, text);
+  const old = shown.data;
+  let same = 0; // a selection within the part that stays is kept
+  while (same < text.length && text[same] === old[same]) same++;
+  shown.replaceData(same, shown.length - same, text.slice(same));
+}
+
+// The server sends only the end of a long output. A box that is being read keeps its start.
+function continued(old, fresh) {
+  const lines = old.slice(0, old.lastIndexOf("\n") + 1); // the last one may yet be overwritten
+  for (let start = 0; start < lines.length; start++) {
+    if (fresh.startsWith(lines.slice(start))) return lines.slice(0, start) + fresh;
   }
-  for (const child of [...fresh.childNodes]) {
-    if (next && next.nodeName === child.nodeName && next.id === child.id) {
-      update(next, child);
-      next = next.nextSibling;
-    } else if (next && !child.id && !next.id) {
-      const replaced = next;
-      next = next.nextSibling;
-      replaced.replaceWith(child);
-    } else {
-      shown.insertBefore(child, next);
-    }
+  return lines ? `${old}\n[…]\n${fresh}` : fresh;
+}
+
+// Equal answers share a section, so a node's output may move to another as its run ends.
+function followAnswer(box, fresh) {
+  const shown = box.closest(".answer");
+  if (!followed.has(box)) followed.set(box, shown?.querySelector(".chip").id);
+  const id = fresh.getElementById(followed.get(box))?.closest(".answer").id;
+  if (!id || id === shown.id) return;
+  document.getElementById(id)?.removeAttribute("id");
+  shown.id = id;
+}
+
+function updatePage(fresh) {
+  const focused = document.activeElement;
+  const selection = getSelection();
+  const ends = () => [selection.anchorNode, selection.anchorOffset, selection.focusNode, selection.focusOffset];
+  const selected = selection.isCollapsed ? null : ends();
+  const isRead = (box) => !isAtEnd(box) || (selected && selection.containsNode(box, true));
+  const boxes = [...main.querySelectorAll("pre")];
+  const beingRead = new Map(boxes.filter(isRead).map((box) => [box, box.scrollTop]));
+  for (const box of boxes) {
+    if (beingRead.has(box) || box === focused) followAnswer(box, fresh);
+    else followed.delete(box);
   }
-  while (next) {
-    const extra = next;
-    next = next.nextSibling;
-    extra.remove();
+  const named = new Map([...main.querySelectorAll("[data-live] [id]")].map((it) => [kindOf(it), it]));
+
+  for (const shown of document.querySelectorAll("[data-live]")) {
+    update(shown, fresh.getElementById(shown.id), { named, beingRead });
   }
+
+  // An element that has moved has lost all of these.
+  if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+  const hasMoved = selected && (selected[0] !== selection.anchorNode || selected[2] !== selection.focusNode);
+  if (hasMoved && selected[0].isConnected && selected[2].isConnected) {
+    const within = (node, offset) => [node, Math.min(offset, node.length ?? node.childNodes.length)];
+    selection.setBaseAndExtent(...within(...selected), ...within(...selected.slice(2)));
+  }
+  for (const box of main.querySelectorAll("pre")) box.scrollTop = beingRead.get(box) ?? box.scrollHeight;
 }
 
 async function fetchAndUpdate() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE) });
   if (response.redirected) return location.reload(); // the session has ended
+  if (document.getElementById("error")) return response.status < 500 && location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!response.ok) throw new RangeError(page.getElementById("problem")?.textContent ?? "");
-  for (const shown of document.querySelectorAll("[data-live]")) {
-    update(shown, page.getElementById(shown.id));
-  }
+  updatePage(page);
   document.title = page.title;
   main.dataset.refresh = page.querySelector("main").dataset.refresh;
   freshAt = new Date();
@@ -69,11 +113,11 @@ async function refresh() {
     if (!document.hidden) await fetchAndUpdate();
     offline.hidden = true;
   } catch (error) {
-    const reason = (error instanceof RangeError && error.message) || "The connector does not answer.";
+    const reason = (error instanceof RangeError && error.message) || "The dashboard does not answer.";
     offline.textContent = `${reason} This is how things stood at ${freshAt.toLocaleTimeString()}.`;
     offline.hidden = false;
   }
-  // A slow page asks less often, so that it takes at most a fifth of a connector's thread.
+  // A slow page asks less often, so that it takes at most a fifth of a server's thread.
   const pause = Math.min(4 * (performance.now() - began), PATIENCE);
   setTimeout(refresh, Math.max(main.dataset.refresh * 1000, pause));
 }
@@ -110,7 +154,7 @@ addEventListener("keydown", (event) => {
 const token = new URLSearchParams(location.hash.slice(1)).get("token");
 const signIn = document.getElementById("sign-in");
 if (token && signIn) {
-  history.replaceState(null, "", location.pathname);
+  history.replaceState(null, "", location.pathname + location.search);
   signIn.elements.token.value = token;
   signIn.submit();
 }
