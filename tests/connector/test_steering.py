@@ -135,6 +135,13 @@ def test_a_retry_is_sent_once_and_then_linked_instead_of_offered(desk):
     assert f'href="/activity/{last.id}">The newest' in desk.view(sent)
 
 
+def test_a_retry_names_the_nodes_that_it_leaves_to_an_earlier_attempt(desk):
+    sent = desk.fleet.broadcast("slow", to=NAMES[:2])
+    desk.store.sql.put([result_draft(sent.id, Result("web-1", "failed"), FOREVER)])
+    notice = text_of(desk.view(desk.fleet.retry(sent.id)), "behind")
+    assert notice.endswith("an earlier attempt or to catch up on this release: web-2")
+
+
 def test_an_old_cancel_form_leaves_a_later_retry_alone(desk):
     sent = desk.fleet.broadcast("slow", to="web-1")
     cancel = desk.forms(sent)["cancel"]

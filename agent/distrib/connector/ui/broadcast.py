@@ -19,7 +19,7 @@ from distrib.fleet.store import FleetStore
 from distrib.fleet.watch.history import describe
 from distrib.fleet.watch.logs import MOST_FOLLOWED, Log, read_logs, results_of
 
-_GROUPS, _NAMES, _WAVES, _WAVE_NAMES, _FOLLOWED, _DEEDS = 20, 24, 40, 3, 12, 10
+_GROUPS, _NAMES, _WAVES, _WAVE_NAMES, _FOLLOWED, _DEEDS = 20, 24, 40, 6, 12, 10
 #: Of each output, unless the page shows one node.
 _OUTPUT = 4000
 _TONE_ORDER = "bad", "busy", "warn", "idle", "good"
