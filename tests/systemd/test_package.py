@@ -62,6 +62,8 @@ def test_it_holds_every_extra_unit_and_example(machine, pytestconfig):
         assert machine.show("LoadState", unit.name.replace("@", "@1")) == "loaded"
     examples = {it.name for it in checkout.glob("config/examples/*")}
     assert set(machine.run("ls /usr/share/distrib/examples").stdout.split()) == examples
+    plugin = machine.run("cat /usr/share/distrib/wordpress/distrib.php").stdout
+    assert plugin == (checkout / "packaging/wordpress/distrib.php").read_text()
     assert machine.run("dpkg-deb --field /root/distrib.deb Version").stdout.strip() == __version__
 
 
