@@ -68,6 +68,9 @@ def numbered(start, end):
     return [f"t{n:04}" for n in range(start, end)]
 
 
+ON_THREE_HOSTS = [f"{host}/{it}" for host in (*HOSTS, "z.example") for it in numbered(0, 11)]
+
+
 def on_both(path):
     return [{"prefixes": [host + path for host in HOSTS]}]
 
@@ -82,11 +85,12 @@ def on_both(path):
         ({"urls": ["/p/42?a=1", "/p/42/"]}, on_both("/p/42")),
         ({"urls": ["/blog/*", "/blog/20*", "/blog/caf\u00e9/1"]}, on_both("/blog")),
         ({"urls": ["https://shop.*"]}, on_both("")),
+        ({"urls": ["https://Shop.example:443/p", "http://[half/p", "http://:80/p"]}, on_both("/p")),
         (
-            {"urls": [f"https://a.example/{it}" for it in numbered(0, 31)]},
+            {"urls": [f"https://z.example/{it}" for it in numbered(0, 11)]},
             [
-                {"prefixes": [f"a.example/{it}" for it in numbered(0, 30)]},
-                {"prefixes": ["a.example/t0030"]},
+                {"prefixes": ON_THREE_HOSTS[:30]},
+                {"prefixes": ON_THREE_HOSTS[30:]},
             ],
         ),
     ],
@@ -98,6 +102,22 @@ def test_cloudflare(cdn, scope, bodies):
     assert [*cdn.accepted.queue] == [("/zones/your-zone-id/purge_cache", it) for it in bodies]
 
 
+def test_cloudflare_empties_the_zone_if_it_refuses_a_name(cdn):
+    """The same request would fail for ever, and hold back all later purges."""
+    cdn.answers.append((400, False))
+    with start("cloudflare", cdn, tags=["a"], urls=["https://elsewhere.example/p"]) as process:
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+    assert [body for _, body in cdn.accepted.queue] == WHOLE
+
+
+@pytest.mark.parametrize("name", ["cloudflare", "fastly"])
+def test_a_token_file_with_more_lines_is_refused_and_not_shown(cdn, name):
+    cdn.token.write_text("s3cret\n# made in May\n")
+    with start(name, cdn) as process:
+        assert process.stderr.read() == f"{cdn.token} must hold only the token\n"
+        assert process.wait() == 1
+
+
 @pytest.mark.parametrize(
     ("scope", "batches"),
     [
@@ -105,6 +125,7 @@ def test_cloudflare(cdn, scope, bodies):
         ({"tags": numbered(0, 257)}, [numbered(0, 256), ["t0256"]]),
         ({"tags": numbered(0, 1025)}, None),
         ({"tags": ["a"], "urls": ["https://shop.example/p/42?a=1"]}, [["/p/42", "a"]]),
+        ({"tags": ["a,b", "c d"], "urls": ["http://[half/p"]}, [["/p", "a", "b", "c", "d"]]),
         ({"urls": ["/blog/*"]}, None),
         ({"urls": ["/caf\u00e9"]}, None),
     ],
