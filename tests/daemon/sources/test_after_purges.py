@@ -1,10 +1,15 @@
 """`[purges] after` runs once for the fleet, and never leaves a cache in front of it stale."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
+from distrib.fleet.model.scopes import Scope
 from distrib.fleet.store import topics
+from distrib.fleet.store.forwarding import Missed
+from distrib.registry.store import Draft
 from support.cluster import gated
 from support.nodes import QUICK, catch_up, problems, succeed, wait_for_state
 from support.waiting import wait_for
@@ -132,9 +137,33 @@ def test_a_function_gets_the_arguments_that_it_names(sqlite_cluster):
     node.start()
     sqlite_cluster.fleet.purge(tags=["a"], urls=["/b"])
     assert wait_for(node.lines) == ["['/b'] False"]
+    assert len(sqlite_cluster.fleet.history(command="purges.after")) == 1
 
 
 def test_a_fleet_without_it_stores_no_marks(sqlite_cluster):
     catch_up(sqlite_cluster.node())
     succeed(sqlite_cluster.fleet.broadcast("clearCache"))
     assert not sqlite_cluster.fleet.store.sql.count(topics.UNFORWARDED)
+
+
+def test_a_malformed_note_forwards_everything(sqlite_cluster):
+    node, store = start(sqlite_cluster), sqlite_cluster.fleet.store
+    row, state = store.forwarding.state()
+    state.missed = {node.id: Missed(Scope(urls=("no URL",)), 0)}
+    store.forwarding.save(row, state, row.expires_at)
+    assert forwarded(sqlite_cluster, 1) == [WHOLE]
+
+
+def test_a_mark_that_cannot_be_removed_is_ignored(sqlite_cluster):
+    node, fleet = start(sqlite_cluster), sqlite_cluster.fleet
+    node.stop()
+    fleet.store.sql.put([Draft([topics.UNFORWARDED], "odd", b"null")])
+    with (
+        closing(sqlite3.connect(sqlite_cluster.url.removeprefix("sqlite:///"))) as database,
+        database,
+    ):
+        database.execute("UPDATE distrib_messages SET key = CAST(x'ff' AS TEXT) WHERE key = 'odd'")
+    node.start()
+    for count, tag in enumerate("ab", 1):
+        fleet.purge(tags=[tag])
+        assert forwarded(sqlite_cluster, count)[-1] == tags(tag)

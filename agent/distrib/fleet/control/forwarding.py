@@ -118,7 +118,7 @@ class Forwarding:
         changed = Forwarded(FORMAT, cursor, missed)
         if not (scopes or done or changed != state):
             return None
-        return Batch(merge(scopes) if scopes else None, row, changed, done)
+        return Batch(_merged(scopes), row, changed, done)
 
     def finish(self, batch: Batch, retention: float) -> None:
         until = self._store.now() + micros(retention)
@@ -132,9 +132,8 @@ class Forwarding:
                 break
             end, entry = found
             if entry.scope is not None and not entry.inboxes:  # otherwise it has a mark
-                scopes.append(checked(entry.scope.tags, entry.scope.urls))
-        scope = merge(scopes) if scopes else None
-        return None if end == start else _Entries(start, end, scope, time.monotonic())
+                scopes.append(entry.scope)
+        return None if end == start else _Entries(start, end, _merged(scopes), time.monotonic())
 
     def _judge(self, command_id: str, awaited: set[str], wait: float) -> list[_Ready] | None:
         """None if it must wait. Empty if it was cancelled everywhere."""
@@ -181,6 +180,11 @@ class Forwarding:
             if len(missed) > _NOTED_NODES or len(msgspec.json.encode(scope)) > _NOTED_BYTES:
                 scope = EVERYTHING
             missed[name] = Missed(scope, before.since, max(before.command_id, ready.command_id))
+
+
+def _merged(stored: list[Scope]) -> Scope | None:
+    """Any login with write access may have stored them, so each is checked."""
+    return merge(checked(it.tags, it.urls) for it in stored) if stored else None
 
 
 def _is_serving(node: Instance) -> bool:

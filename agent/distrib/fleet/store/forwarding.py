@@ -49,7 +49,8 @@ class ForwardingStore(Section):
         return [Draft(*mark, ready_at=command.not_before, expires_at=command.keep_until)]
 
     def due_marks(self, limit: int) -> list[Message]:
-        return self._sql.read(topics.UNFORWARDED, limit=limit)
+        """Without any that could never be removed, and so would be forwarded for ever."""
+        return [it for it in self._sql.read(topics.UNFORWARDED, limit=limit) if it.is_addressable]
 
     def state(self) -> tuple[Message | None, Forwarded | None]:
         row = self._sql.get(topics.FORWARDED, _KEY, _STATE_BYTES)

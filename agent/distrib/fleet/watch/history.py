@@ -145,9 +145,10 @@ def _search(store: FleetStore, filters: Filters) -> _Found:
     def logged(before: str | None) -> _Found:
         return _matching(store, filters, store.broadcasts.logged(before))
 
-    purges: _Found = iter(())
     if filters.command in (None, CLEAR_CACHE):
         purges = _merge(search(None, True), logged(filters.before))
+    else:  # a run of `purges.after` has a scope, and so is stored with the purges
+        purges = search(filters.command, True)
     if not (filters.command or filters.sender):  # a flood of purges must not hide everything else
         stored = _matching(store, filters, store.broadcasts.search({}, None, True))
         newest = _merge(stored, logged(None))
