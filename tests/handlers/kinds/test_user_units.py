@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import shutil
 import socket
 import struct
@@ -153,6 +154,20 @@ def test_the_service_purges_an_nginx_cache_that_the_agent_cannot_enter(
 
 def said(folder, task="run", **keys):
     return start_agent(folder, task, **keys).communicate()[0]
+
+
+def test_one_sites_link_does_not_get_anothers_folder_cleared(public_folder, unit):
+    site, sockets = pwd.getpwnam("daemon"), public_folder / "sockets"
+    unit["DISTRIB_USER_SOCKETS"] = str(sockets)
+    (sockets / site.pw_name).touch()
+    (public_folder / "cache").symlink_to("theirs")
+    os.lchown(public_folder / "cache", site.pw_uid, -1)
+
+    assert "daemon can change the link" in said(public_folder, clear=["cache"])
+    assert (public_folder / "theirs/a/page").exists()
+
+    os.chown(public_folder, site.pw_uid, -1)  # now it is a deploy's user, who owns the tree
+    assert said(public_folder, clear=["cache"]).startswith("ok removed 2 entries")
 
 
 def test_a_program_runs_as_the_user_with_its_own_folder_and_variables(public_folder, unit):

@@ -7,6 +7,8 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
+from distrib.handlers.runtime.accounts import unit_socket
+
 ANYONE = -1
 _MOST_LINKS = 40
 
@@ -40,14 +42,26 @@ def resolve(path: str) -> Resolved:
 
 
 def redirection(resolved: Resolved, owner: int) -> str | None:
-    """Why root must not empty this folder: a user's link may lead only to that user's folder."""
+    """Why this folder must not be emptied: a user's link must not lend it another's rights."""
     for user, link in resolved.changers.items():
         if user != owner and os.geteuid() == 0:
             return (
                 f"{_name(user)} can change the link {link}, and the folder is {_name(owner)}'s: "
                 "set user to the cache's owner, or name the folder without the link"
             )
+        # One who owns a folder above it, as a deploy's user does, could move it away anyhow.
+        if user != os.geteuid() and _has_unit(user) and user not in _changers(resolved.path):
+            return (
+                f"{_name(user)} can change the link {link}, and the folder is {_name(owner)}'s: "
+                "name the folder without the link"
+            )
     return None
+
+
+def _has_unit(user: int) -> bool:
+    """Under the package, a site's link could send its own clear to another site's unit."""
+    address = user != ANYONE and unit_socket(user)
+    return bool(address and os.path.exists(address))
 
 
 def _changers(link: str) -> set[int]:
