@@ -25,7 +25,7 @@ from distrib.fleet.model import instances
 from distrib.fleet.model.results import Result
 from distrib.fleet.store import topics
 from distrib.fleet.store.broadcasts import record_draft
-from distrib.fleet.store.results import result_draft
+from distrib.fleet.store.results import ResultStore, result_draft
 from distrib.registry.store import Draft
 from support.cluster import Cluster
 
@@ -81,11 +81,12 @@ def answer(store, broadcast, names):
 
 
 def fill_history(store, record, results):
-    """Copies of a broadcast to the whole fleet, all answered."""
+    """Copies of a broadcast to the whole fleet, all answered and counted."""
     for _ in range(results // len(record.targets)):
         copy = replace(record, command=replace(record.command, id=store.new_key(store.now())))
         put(store, [record_draft(copy)])
         store_results(store, copy.command, copy.targets)
+        ResultStore(store).summarise(copy.command.id, {"ok": len(copy.targets)})
 
 
 class Stopwatch:

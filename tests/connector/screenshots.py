@@ -19,7 +19,7 @@ def tour(page, address):
     page.goto(address)
     page.wait_for_url(f"{root}/")
     yield "fleet"
-    page.get_by_role("link", name="deploy failed").click()
+    page.get_by_role("link", name="deploy version=v2.4.1 failed").first.click()
     page.wait_for_url("**/activity/*")
     yield "broadcast"
     page.get_by_text("Retry…").click()
@@ -27,6 +27,8 @@ def tour(page, address):
     for path in "activity", "nodes/worker-2", "queues", "schedules", "retained", "purge", "missing":
         page.goto(f"{root}/{path}")
         yield path.partition("/")[0]
+    page.goto(f"{root}/queues/images")
+    yield "queue"
     page.goto(f"{root}/?q=nothing")
     yield "empty"
     page.goto(f"{root}/send?command=deploy&arg.version=v2.4.2&where=role%3Dweb&canary=1&batch=2")
@@ -55,7 +57,7 @@ def main():
                     if folder:
                         path = folder / f"{size['width']}-{scheme}-{name}.png"
                         page.screenshot(path=path, full_page=True)
-                    elif name == "broadcast":
+                    elif name == "fleet":
                         page.screenshot(path="docs/page.png")
                         return
         finally:

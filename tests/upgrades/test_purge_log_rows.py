@@ -56,6 +56,11 @@ def test_the_state_of_forwarding_opens_whole():
     assert_kept(state, msgspec.convert(state, Forwarded))
 
 
+def test_a_nodes_scheduled_runs_open_whole():
+    (registration,) = stored("v3", "scheduled.json")
+    assert_kept(registration, msgspec.convert(registration, Registration))
+
+
 def test_each_entry_opens_whole_and_has_its_digest():
     assert len(rows("log")) == 5
     for row in rows("log"):

@@ -4,7 +4,6 @@ from itertools import islice
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from distrib.daemon.loop.part import Part
 from distrib.daemon.node.journal import Release, Undo
@@ -17,7 +16,7 @@ from distrib.fleet.model.releases import digest_of
 from distrib.fleet.model.results import Result
 
 #: They go into the registration, which must stay small.
-_MOST_HANDLERS, _ARGUMENT_BYTES, _ERROR_LENGTH = 256, 500, 200
+_MOST_HANDLERS, _ARGUMENT_BYTES = 256, 500
 
 
 class Outcomes(Part):
@@ -95,8 +94,7 @@ class Outcomes(Part):
         # Another may have begun since: a queue can run one handler several times at once.
         if not ((last := state.last.get(name)) and last.id == runnable.delivery.id):
             return
-        error = result.error and result.error[:_ERROR_LENGTH]
-        state.last[name] = replace(last, status=result.status, error=error)
+        state.last[name] = last.ended(result.status, result.error, result.output)
         decides = self._decides_readiness(name)
         if result.status == "ok" and (decides or name in state.good):
             state.good[name] = _release_of(runnable, execution.started)

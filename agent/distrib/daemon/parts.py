@@ -42,7 +42,7 @@ def make_parts(pipeline: Pipeline, timers: Timers) -> list[Part]:
         MemoryLease(pipeline, inbox, log),
         RerunSource(pipeline, inbox),
         RetainedSource(pipeline, inbox),
-        Outcomes(pipeline),
+        Outcomes(pipeline),  # before the schedules, which read what it keeps
         ServingFile(pipeline),
         ScheduleSource(pipeline, inbox, timers),
         AlertSource(pipeline, inbox),

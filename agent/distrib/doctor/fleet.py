@@ -9,7 +9,7 @@ from distrib.doctor.findings import Finding, listed, note, ok, problem
 from distrib.errors import SetupError
 from distrib.fleet.control.behind import read_adoption
 from distrib.fleet.model.commands import Command, Envelope
-from distrib.fleet.model.instances import MISSED_HEARTBEATS, Instance, served_queues
+from distrib.fleet.model.instances import Instance, served_queues
 from distrib.fleet.model.releases import describe_last
 from distrib.fleet.store import FleetStore
 from distrib.fleet.store.leases import DRAINING
@@ -115,11 +115,8 @@ def _check_purges(store: FleetStore) -> Iterator[Finding]:
 def _check_log(store: FleetStore, instances: list[Instance]) -> Iterator[Finding]:
     live = {it.id: it for it in instances if it.state == "live"}
     lags = store.log.lags(list(live.values()))
-    # A node reports with its heartbeat, so less than that is no lag.
     if behind := {
-        name: lag
-        for name, lag in lags.items()
-        if lag.seconds > MISSED_HEARTBEATS * live[name].registration.heartbeat
+        name: lag for name, lag in lags.items() if lag.is_overdue(live[name].registration.heartbeat)
     }:
         entries, seconds = map(max, zip(*behind.values(), strict=True))
         message = f"{listed(list(behind))}: {'up to ' * (len(behind) > 1)}"

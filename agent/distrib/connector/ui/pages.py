@@ -16,7 +16,7 @@ from distrib.connector.access import Access
 from distrib.connector.protocol import answer, explain, read_body
 from distrib.connector.settings import Settings
 from distrib.connector.tokens import ForbiddenError
-from distrib.connector.ui import activity, broadcast, overview, sending, steering
+from distrib.connector.ui import activity, broadcast, overview, sending, steering, work
 from distrib.connector.ui.rendering import MEDIA_TYPES, asset, make_templates
 from distrib.connector.ui.sessions import COOKIE, LIFETIME, Sessions
 from distrib.connector.ui.visit import Redirect, Screen, View, Visit, address
@@ -27,9 +27,10 @@ from distrib.fleet.client import Fleet
 _VIEWS: list[tuple[str, str, View]] = [
     ("GET", "/", overview.fleet),
     ("GET", "/nodes/{id}", overview.node),
-    ("GET", "/queues", overview.queues),
-    ("GET", "/schedules", overview.schedules),
-    ("GET", "/retained", overview.retained),
+    ("GET", "/queues", work.queues),
+    ("GET", "/queues/{id}", work.queue),
+    ("GET", "/schedules", work.schedules),
+    ("GET", "/retained", work.retained),
     ("GET", "/activity", activity.history),
     ("GET", "/activity/{id}", broadcast.show),
     ("POST", "/activity/{id}", steering.steer),

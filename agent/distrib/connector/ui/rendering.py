@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from distrib import __version__
 from distrib.common.durations import format_duration
 from distrib.common.text import counted, list_names, printable
-from distrib.connector.ui.visit import address
+from distrib.connector.ui.visit import Cut, address
 from distrib.fleet.model.instances import moment
 
 MEDIA_TYPES = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -48,6 +48,7 @@ def make_templates(prefix: str) -> Environment:
     # The digest in its address lets a browser keep an asset for good.
     assets = {it: link(f"/static/{it}", v=sha256(asset(it)).hexdigest()[:8]) for it in MEDIA_TYPES}
     templates.globals |= {"link": link, "assets": assets, "version": __version__}
+    templates.globals |= {"address": address, "Cut": Cut}
     templates.filters |= {
         "ago": _ago,
         "arguments": _arguments,

@@ -8,7 +8,7 @@ from distrib.connector.access import Access
 
 T = TypeVar("T")
 #: A search of the history shows what it has found after this many seconds, and offers to go on.
-PATIENCE = 0.12
+PATIENCE = 0.15
 
 
 def address(path: str, *queries: Mapping[str, object], **changes: object) -> str:

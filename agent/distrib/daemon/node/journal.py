@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from distrib.daemon.node.dropped import DroppedTasks
 from distrib.errors import ConfigError
-from distrib.fleet.model.instances import LastRun
+from distrib.fleet.model.instances import LastRun, ScheduledRun
 from distrib.fleet.model.results import Result
 
 FORMAT = 1
@@ -85,6 +85,8 @@ class NodeState(Struct, tag="memory"):
     undo: dict[str, Undo] = {}
     #: By handler, its newest run that was ok and whose command was the retained one.
     kept: dict[str, Release] = {}
+    #: By the key of each entry of the schedule.
+    scheduled: dict[str, ScheduledRun] = {}
 
 
 _Line = JournalEntry | NodeState | DroppedTasks

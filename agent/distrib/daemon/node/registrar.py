@@ -218,6 +218,7 @@ class Registrar:
             started=me.started,
             applied={name: self._journal.applied(name) for name in me.retained},
             last=dict(self._journal.state.last),
+            scheduled=dict(self._journal.state.scheduled),
             blocking=[it.name for it in config.handlers.values() if it.block_traffic],
             unready=not me.is_ready,
             serving=me.is_serving,

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from msgspec import Struct
 
-from distrib.common.text import did_you_mean
+from distrib.common.text import call_text, did_you_mean
 from distrib.config.settings import Table, Text
 from distrib.daemon.node.cron import NEVER_FIRES, Cron
 from distrib.errors import UsageError
@@ -30,7 +30,6 @@ class Schedule:
         settings = table.parse(ScheduleSettings)
         self.on = settings.on
         line = " ".join(settings.cron.split())[:200]
-        self.facts = ScheduleFacts(settings.command, line, settings.on, settings.timezone)
         self.zone = _zone(table, settings.timezone)
         with table.checking("cron"):
             self.cron = Cron(settings.cron)
@@ -46,6 +45,10 @@ class Schedule:
         when = self.cron.times, self.cron.fixed_time, settings.timezone
         meaning = *when, settings.command, self.args, self.on
         self.key = sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:32]
+        arguments = call_text("", self.args).strip()[:200]
+        self.facts = ScheduleFacts(
+            settings.command, line, settings.on, settings.timezone, self.key, arguments
+        )
 
 
 def _zone(table: Table, name: str | None) -> ZoneInfo | None:

@@ -8,10 +8,12 @@ from itertools import takewhile
 from distrib.common.durations import DAY, micros
 from distrib.daemon.loop.timers import CLOCK_STEP, Timers
 from distrib.daemon.node.schedule import Schedule
+from distrib.daemon.pipeline.lanes import Execution
 from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.daemon.sources.inbox import InboxSource
 from distrib.daemon.sources.local import LocalSource
-from distrib.fleet.model.instances import moment
+from distrib.fleet.model.instances import ScheduledRun, moment
+from distrib.fleet.model.results import Result
 from distrib.fleet.store.broadcasts import Tick
 
 _STALE = DAY
@@ -34,11 +36,23 @@ class ScheduleSource(LocalSource):
         self._past: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._looked = time.time(), time.monotonic()
         self._next = math.inf
+        pipeline.lanes.on_end.append(self._note_end)
+
+    def _note_end(self, execution: Execution, result: Result) -> None:
+        """Several entries may run one handler, whose newest run would hide the failing one."""
+        state, name = self.journal.state, execution.runnables[-1].handler.name
+        for key, run in self.runs.items():
+            if any(it is run.runnable for it in execution.runnables) and name in state.last:
+                last, before = state.last[name], state.scheduled.get(key)
+                since = before.succeeded if before else 0
+                succeeded = last.started if result.status == "ok" else since
+                state.scheduled[key] = ScheduledRun(name, last, succeeded)
+                self.journal.save(flush=False)
 
     def on_config(self) -> None:
         self._look()  # ticks from before the reload belong to the old entries
         self._entries = self.me.config.schedules
-        for by_key in (self._due, self._past, self.runs):
+        for by_key in (self._due, self._past, self.runs, self.journal.state.scheduled):
             for key in by_key.keys() - self._entries.keys():
                 del by_key[key]
         self._arm(self._looked[0])

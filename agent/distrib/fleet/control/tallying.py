@@ -115,6 +115,7 @@ class _Entry:
 
     def _count(self, command_id: str, series: Series, statuses: Counter[str]) -> Total:
         self.counted.append(command_id)
+        self._store.results.summarise(command_id, statuses)
         total = self._total(series)
         for status, count in statuses.items():
             total.statuses[status] = total.statuses.get(status, 0) + count

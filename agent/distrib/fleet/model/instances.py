@@ -15,6 +15,8 @@ FORMAT = 1
 MISSED_HEARTBEATS = 3
 #: An owner has 64 bytes: a name of up to 47, a slash and 16 random digits.
 NAME_IN_OWNER, CUT_NAME = 47, 38
+#: Of a text in a registration, which must stay small.
+_TEXT_LENGTH = 200
 
 State = Literal["live", "late", "left", "lost"]
 
@@ -32,11 +34,28 @@ class LastRun(Struct, omit_defaults=True, frozen=True):
     due: int = 0
     release: str = ""
     error: str | None = None
+    #: Of the output of one that has gone wrong. It often names the cause.
+    last_line: str = ""
+
+    def ended(self, status: str, error: str | None, output: str) -> "LastRun":
+        lines = [] if status == "ok" else output[-4 * _TEXT_LENGTH :].strip().splitlines()
+        last_line = lines[-1].strip()[:_TEXT_LENGTH] if lines else ""
+        error = error and error[:_TEXT_LENGTH]
+        return replace(self, status=status, error=error, last_line=last_line)
 
     def after_a_crash(self) -> "LastRun":
         if self.status != "running":
             return self
         return replace(self, status="interrupted", error="the agent stopped while it ran")
+
+
+class ScheduledRun(Struct, omit_defaults=True, frozen=True):
+    """A node's newest run of one entry of its schedule."""
+
+    handler: str
+    run: LastRun
+    #: When its newest ok run started, or 0.
+    succeeded: int = 0
 
 
 class Cursor(Struct, array_like=True, frozen=True, gc=False):
@@ -87,6 +106,8 @@ class Registration(Struct, omit_defaults=True, gc=False):
     #: When each of its running tasks started. Their rows cannot tell, since leases renew them.
     started: dict[str, int] = {}
     last: dict[str, LastRun] = {}
+    #: By the key of each entry of its schedule.
+    scheduled: dict[str, ScheduledRun] = {}
     #: The handlers that take it out of the load balancer.
     blocking: list[str] = []
     #: Whether `distrib ready` fails there.
@@ -109,6 +130,9 @@ class ScheduleFacts(Struct, frozen=True):
     cron: str
     on: str
     timezone: str | None
+    #: Both are empty for an agent of 0.1.0.
+    key: str = ""
+    arguments: str = ""
 
 
 class Catalog(Struct):

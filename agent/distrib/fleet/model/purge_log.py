@@ -17,7 +17,7 @@ from distrib.common import limits
 from distrib.common.durations import DAY, micros
 from distrib.fleet.model import records
 from distrib.fleet.model.commands import CLEAR_CACHE, DEFAULT_TTL, Command
-from distrib.fleet.model.instances import Cursor, Instance, moment
+from distrib.fleet.model.instances import MISSED_HEARTBEATS, Cursor, Instance, moment
 from distrib.fleet.model.records import Record
 from distrib.fleet.model.requests import Audience
 from distrib.fleet.model.results import Result
@@ -120,6 +120,10 @@ class Lag(NamedTuple):
 
     entries: int
     seconds: float
+
+    def is_overdue(self, heartbeat: float) -> bool:
+        """A node reports with its heartbeat, so less than a few of those is no lag."""
+        return self.seconds > MISSED_HEARTBEATS * heartbeat
 
 
 class Readers:

@@ -180,26 +180,38 @@ class BroadcastStore(Section):
         return (message.body or b"?").decode(errors="replace").strip('"')[:128]  # a bare name
 
     def newest_first(self) -> Iterator[Record]:
-        return (it for page in self.search({}, None, purges=False) for it in page.records)
+        return (it for page in self.search(None, purges=False) for it in page.records)
+
+    def among(self, ids: Sequence[str]) -> Iterator[Record]:
+        """In that order. It leaves out the records of purges."""
+        rows = {it.key: it for it in self._sql.get_all([topics.BROADCASTS], ids, _PAGED_BYTES)}
+        return self._whole(rows[it] for it in ids if it in rows)
+
+    def _whole(self, rows: Iterable[Message]) -> Iterator[Record]:
+        found = (_usable(decode(it, Record)) if it.body else self.find(it.key) for it in rows)
+        return filter(None, found)
+
+    def count_purges(self) -> int:
+        return self._sql.count(topics.PURGES) + self._log.count_purges()
 
     def search(
-        self, mention: Mapping[str, str | None], before: str | None, purges: bool
+        self, before: str | None, purges: bool, handler: str | None = None, sender: str = ""
     ) -> Iterator[RecordPage]:
-        """Newest first: at least the records whose commands have the first of these fields."""
+        """Newest first: at least the records of that handler whose sender contains `sender`."""
         topic, size = topics.PURGES if purges else topics.BROADCASTS, 25
-        parts = [msgspec.json.encode({k: v})[1:-1] for k, v in mention.items() if v]
+        wanted = sender or (handler and {"handler": handler})
+        part = msgspec.json.encode(wanted)[1:-1] if wanted else b""
         while before != "":
-            if parts:
+            if part:
                 floor = self._sql.key_before(topic, before, _WINDOW)
-                rows = self._sql.scan_containing(topic, parts[0], floor, before, size, _PAGED_BYTES)
+                rows = self._sql.scan_containing(topic, part, floor, before, size, _PAGED_BYTES)
             else:
                 floor = ""
                 rows = self._sql.scan(
                     topic, after=before, limit=size, most_bytes=_PAGED_BYTES, newest=True
                 )
             before = rows[-1].key if len(rows) == size else floor
-            found = (_usable(decode(it, Record)) if it.body else self.find(it.key) for it in rows)
-            yield RecordPage(filter(None, found), before)
+            yield RecordPage(self._whole(rows), before)
             size = min(2 * size, _LARGEST_PAGE)
 
     def logged(self, before: str | None) -> Iterator[RecordPage]:
@@ -231,7 +243,7 @@ class BroadcastStore(Section):
         places = (
             [topics.PURGES, topics.OPEN_BULK] if purges else [topics.BROADCASTS, topics.FAILURES]
         )
-        places += [topics.PAYLOADS, topics.STOPPED]
+        places += [topics.PAYLOADS, topics.STOPPED, topics.SUMMARIES]
         rows = [Message(topic, it, None) for topic in places for it in keys]
         self._sql.remove(
             [*rows, *(Message(topics.KEYS, key or it, None) for it, key in keys.items())]

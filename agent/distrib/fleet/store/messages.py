@@ -53,6 +53,10 @@ class MessageStore(Section):
     def ready_tasks(self, queue: str, after: str, limit: int) -> list[Message]:
         return self._sql.ready(topics.queue(queue), after, limit, commands.INLINE_BYTES)
 
+    def tasks(self, queue: str, after: str, limit: int) -> list[Message]:
+        """Also those that are delayed or claimed."""
+        return self._sql.scan(topics.queue(queue), after=after, limit=limit, most_bytes=256)
+
     def in_queue(self, queue: str, ids: Sequence[str]) -> list[Message]:
         return self._sql.get_all([topics.queue(queue)], ids, most_bytes=0)
 

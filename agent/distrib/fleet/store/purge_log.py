@@ -189,6 +189,13 @@ class LogStore(Section):
         found = (self._record(self._open(it)) for it in rows if _KEY.fullmatch(it.key))
         return filter(None, found)
 
+    def count_purges(self) -> int:
+        """Those whose only record is their entry."""
+        purges, others = (
+            set(self._sql.keys_containing(topics.LOG, it)) for it in (b'"scope":', b'"inboxes":')
+        )
+        return len(purges - others)
+
     def _record(self, found: Logged) -> Record | None:
         """One that also went to inboxes has a record of its own."""
         cursor, entry, _ = found

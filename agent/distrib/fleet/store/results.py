@@ -18,6 +18,7 @@ from distrib.registry.store import FOREVER, Draft, Message
 #: No output can hold this, since JSON escapes the quotes in a string.
 _OK = b'"status":"ok"'
 _WITHDRAWN = ("cancelled", "skipped", "expired")
+_SUMMARISED = 100
 
 
 class _LoggedResult(Result):
@@ -58,6 +59,15 @@ class ResultStore(Section):
     def all(self, command_id: str) -> dict[str, Result]:
         return {it.key: _decode(it) for it in self._sql.scan_gently(topics.results(command_id))}
 
+    def never_started(self, command_id: str) -> dict[str, Result]:
+        rows = self._sql.scan_unmarked(topics.results(command_id), _OK, b'"started":null')
+        return {it.key: _decode(it) for it in rows}
+
+    def newest_of(self, name: str, before: str | None, limit: int) -> list[str]:
+        """The ids of the commands that a node has answered, newest first."""
+        found = self._sql.topics_with_key(topics.RESULTS, name, before, limit)
+        return list(map(topics.last_part, found))
+
     def find(self, command_id: str, names: Sequence[str]) -> dict[str, Result]:
         found = self._sql.get_all([topics.results(command_id)], names, limits.BODY_BYTES)
         return {it.key: _decode(it) for it in found}
@@ -93,9 +103,7 @@ class ResultStore(Section):
         """Replaces a result which says that the command never started, when it did."""
         stored = self._sql.get(topics.results(command_id), result.instance)
         if stored and (found := _decode(stored)).status in _WITHDRAWN and not found.started:
-            self._sql.put_if_unchanged(
-                stored, [result_draft(command_id, result, stored.expires_at)]
-            )
+            self._replace(stored, result_draft(command_id, result, stored.expires_at))
 
     def restore(self, name: str, results: Mapping[str, Result]) -> None:
         """Stores a node's results again, by command id, where the register has lost them."""
@@ -108,7 +116,23 @@ class ResultStore(Section):
             if not (found := stored.get(place)):
                 self._sql.put_new([draft])
             elif found.body is not None and not _decode(found).started:
-                self._sql.put_if_unchanged(found, [draft])
+                self._replace(found, draft)
+
+    def _replace(self, stored: Message, draft: Draft) -> None:
+        summary = Message(topics.SUMMARIES, topics.last_part(stored.topic), None)
+        self._sql.put_if_unchanged(stored, [draft], removed=[summary])
+
+    def summarise(self, command_id: str, statuses: Mapping[str, int]) -> None:
+        """Spares the history from reading the results of a large fleet."""
+        if sum(statuses.values()) >= _SUMMARISED:
+            for record in self._sql.get_all([topics.BROADCASTS, topics.PURGES], [command_id], 0):
+                body = msgspec.json.encode(statuses)
+                self._sql.put_new(
+                    [Draft([topics.SUMMARIES], command_id, body, 0, record.expires_at)]
+                )
+
+    def summary(self, command_id: str) -> dict[str, int] | None:
+        return decode(self._sql.get(topics.SUMMARIES, command_id), dict[str, int])
 
     def newest_excess(self) -> str:
         """The id up to which commands must go to keep the results within their limit, or ""."""

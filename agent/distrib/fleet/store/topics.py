@@ -32,6 +32,8 @@ LEASES = "/distrib/leases/"
 #: The commands whose results are yet to be counted. Tasks and purges are apart, as they are many.
 OPEN, OPEN_BULK = "/distrib/open/commands/", "/distrib/open/bulk/"
 TOTALS = "/distrib/totals/"
+#: By the id of a command to many nodes, how many results have each status, once all are in.
+SUMMARIES = "/distrib/summaries/"
 #: The ids of the commands that have ended badly.
 FAILURES = "/distrib/failures/"
 #: The alerts that no node has run yet, and the states of nodes that have raised one.

@@ -30,7 +30,8 @@ from distrib.fleet.store import FleetStore
 from distrib.fleet.store.broadcasts import RecordPage
 from distrib.registry.messages.keys import first_key_at
 
-_PURGES_SHOWN = 5
+PURGES_SHOWN = 5
+_BAD = {*FAILURES, "skipped"}
 
 #: An id without a record says how far the search has come.
 _Found = Iterator[tuple[str, Record | None]]
@@ -84,12 +85,24 @@ class Filters(Struct):
     before: str | None = None
     #: Which commands the reader may see.
     allows: Callable[[str], bool] = lambda command: True
+    #: With `node`: whether entries must also count the other nodes' results.
+    counts: bool = True
 
     def __post_init__(self) -> None:
         # As a form sends its empty fields.
         self.command, self.sender, self.before = (
             it or None for it in (self.command, self.sender, self.before)
         )
+
+    @property
+    def limits_purges(self) -> bool:
+        """A flood of purges must not hide everything else, so only the newest are listed."""
+        return not (self.command or self.sender or self.failed)
+
+    def has_sender(self, sender: str) -> bool:
+        """`ops` also stands for the token of that name, and for that user on any host."""
+        names = sender, sender.removeprefix("token:"), sender.partition("@")[0]
+        return self.sender is None or self.sender in names
 
 
 class HistoryPage(NamedTuple):
@@ -114,7 +127,7 @@ def read_history(
             break
         if record and record.command.sent >= since:
             entries += filter(None, [_entry(store, record, filters, readers)])
-        if len(entries) == limit or time.monotonic() > deadline:
+        if len(entries) == limit or (not record and time.monotonic() > deadline):
             return HistoryPage(entries, command_id)
     return HistoryPage(entries, None)
 
@@ -139,8 +152,8 @@ def _search(store: FleetStore, filters: Filters) -> _Found:
         return _matching(store, filters, _failure_pages(store, filters.before))
 
     def search(handler: str | None, purges: bool) -> _Found:
-        mention = {"sender": filters.sender, "handler": handler}
-        return _matching(store, filters, store.broadcasts.search(mention, filters.before, purges))
+        pages = store.broadcasts.search(filters.before, purges, handler, filters.sender or "")
+        return _matching(store, filters, pages)
 
     def logged(before: str | None) -> _Found:
         return _matching(store, filters, store.broadcasts.logged(before))
@@ -149,12 +162,31 @@ def _search(store: FleetStore, filters: Filters) -> _Found:
         purges = _merge(search(None, True), logged(filters.before))
     else:  # a run of `purges.after` has a scope, and so is stored with the purges
         purges = search(filters.command, True)
-    if not (filters.command or filters.sender):  # a flood of purges must not hide everything else
-        stored = _matching(store, filters, store.broadcasts.search({}, None, True))
+    if filters.limits_purges:
+        stored = _matching(store, filters, store.broadcasts.search(None, True))
         newest = _merge(stored, logged(None))
-        shown = islice((it for it in newest if it[1]), _PURGES_SHOWN)
+        shown = islice((it for it in newest if it[1]), PURGES_SHOWN)
         purges = (it for it in shown if not filters.before or it[0] < filters.before)
+        if filters.node:
+            pages = _pages_of_node(store, filters.node, filters.before)
+            return _merge(_matching(store, filters, pages), purges)
     return _merge(search(filters.command, False), purges)
+
+
+def _pages_of_node(store: FleetStore, node: str, before: str | None) -> Iterator[RecordPage]:
+    """Found by its results and by what it has yet to answer, however much went to other nodes."""
+    unanswered = {
+        *store.rollouts.unfinished(),
+        *(it.key for it in store.messages.inbox(node, bodies=False)),
+        *(it.key for _, it in store.messages.claimed(tasks=True)),
+    }
+    size = 16
+    while before != "":
+        ids = store.results.newest_of(node, before, size)
+        floor = ids[-1] if len(ids) == size else ""
+        ids += (it for it in unanswered if it >= floor and (not before or it < before))
+        yield RecordPage(store.broadcasts.among(sorted(set(ids), reverse=True)), floor)
+        before, size = floor, min(4 * size, 1000)
 
 
 def _failure_pages(store: FleetStore, before: str | None) -> Iterator[RecordPage]:
@@ -181,7 +213,7 @@ def _matching(store: FleetStore, filters: Filters, pages: Iterator[RecordPage]) 
             if (
                 filters.allows(command.handler)
                 and filters.command in (None, command.handler)
-                and filters.sender in (None, command.sender)
+                and filters.has_sender(command.sender)
                 and (not node or record.entry or node in record.targets or command.id in ran)
             ):
                 yield command.id, record
@@ -192,6 +224,13 @@ def _entry(
     store: FleetStore, record: Record, filters: Filters, readers: Callable[[], Readers]
 ) -> Entry | None:
     node = filters.node
+    if (
+        not record.entry
+        and len(record.targets) > 1
+        and (quick := _summarised(store, record, filters))
+    ):
+        statuses = [quick.result.status] if quick.result else quick.statuses
+        return quick if not filters.failed or not _BAD.isdisjoint(statuses) else None
     if record.entry:
         facts = gather_logged(store, readers().addressing(record), readers())
         results = {it: result_of(it, facts) for it in facts.record.targets}
@@ -200,10 +239,22 @@ def _entry(
     if node and node not in results:
         return None
     judged = [results[node]] if node else results.values()
-    if filters.failed and not any(it.status in (*FAILURES, "skipped") for it in judged):
+    if filters.failed and _BAD.isdisjoint(it.status for it in judged):
         return None
     only = next(iter(results.values())) if len(results) == 1 else None
     return describe(store, record, results, results.get(node) if node else only)
+
+
+def _summarised(store: FleetStore, record: Record, filters: Filters) -> Entry | None:
+    """An entry that needs no reading of every target's result, if there can be one."""
+    command_id, node = record.command.id, filters.node
+    statuses = store.results.summary(command_id) or {}
+    if sum(statuses.values()) != len(record.targets):  # a rollout may have gained a wave since
+        statuses = {}
+        if filters.counts or not node or (record.plan and store.rollouts.get(command_id)):
+            return None
+    result = result_of(node, gather_some(store, record, [node])) if node else None
+    return replace(describe(store, record, {}, result), statuses=statuses)
 
 
 def describe(

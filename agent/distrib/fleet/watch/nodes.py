@@ -1,11 +1,12 @@
 """What `nodes` shows: each registration, with what its inbox holds."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
 
+from distrib.common.text import grouped
 from distrib.fleet.control.behind import read_adoption
 from distrib.fleet.model.instances import Instance, State, moment
 from distrib.fleet.model.releases import describe_last
@@ -60,28 +61,37 @@ class Node(Struct, gc=False):
 
 
 def read_nodes(store: FleetStore, gone_too: bool) -> list[Node]:
-    return describe_nodes(store, [it for it in store.instances.all() if gone_too or not it.is_gone])
+    instances = [it for it in store.instances.all() if gone_too or not it.is_gone]
+    return list(map(Survey(store, instances).describe, instances))
 
 
-def describe_nodes(store: FleetStore, instances: list[Instance]) -> list[Node]:
-    backlogs = Counter(store.messages.counts(tasks=False))
-    claimed = store.messages.claimed(tasks=False)
-    backlogs.subtract(name for name, _ in claimed)
-    by_owner = {it.message.owner: it.id for it in instances}
-    claimed += [(by_owner.get(it.owner, ""), it) for _, it in store.messages.claimed(tasks=True)]
-    by_id = {message.key: message for _, message in claimed}
-    handlers = {key: store.broadcasts.handler_of(message) for key, message in by_id.items()}
-    running = defaultdict(list)
-    for name, message in claimed:
-        running[name].append(Running(message.key, handlers[message.key]))
-    nodes = {it.id: _describe(it, running[it.id], max(backlogs[it.id], 0)) for it in instances}
-    for adoption in read_adoption(store, instances):
-        handler = adoption.retained.command.handler
-        for it in adoption.behind:
-            nodes[it.id].behind[handler] = describe_last(it, handler)
-    for name, lag in store.log.lags(instances).items():
-        nodes[name].purges_behind, nodes[name].purge_lag = lag
-    return list(nodes.values())
+class Survey:
+    """What the register holds about some nodes, beside their registrations. All is by node."""
+
+    def __init__(self, store: FleetStore, instances: list[Instance]) -> None:
+        self.backlogs = Counter(store.messages.counts(tasks=False))
+        claimed = store.messages.claimed(tasks=False)
+        if claimed:
+            self.backlogs -= Counter(name for name, _ in claimed)
+        if tasks := store.messages.claimed(tasks=True):
+            by_owner = {it.message.owner: it.id for it in instances}
+            claimed += [(by_owner.get(it.owner, ""), it) for _, it in tasks]
+        by_id = {message.key: message for _, message in claimed}
+        handlers = {key: store.broadcasts.handler_of(message) for key, message in by_id.items()}
+        self.running = grouped((name, Running(it.key, handlers[it.key])) for name, it in claimed)
+        self.behind: dict[str, dict[str, str]] = {}
+        for adoption in read_adoption(store, instances):
+            handler = adoption.retained.command.handler
+            for it in adoption.behind:
+                self.behind.setdefault(it.id, {})[handler] = describe_last(it, handler)
+        self.lags = store.log.lags(instances)
+
+    def describe(self, instance: Instance) -> Node:
+        name = instance.id
+        node = _describe(instance, self.running.get(name, []), self.backlogs[name])
+        node.behind = self.behind.get(name, {})
+        node.purges_behind, node.purge_lag = self.lags.get(name, (None, None))
+        return node
 
 
 def _describe(instance: Instance, running: list[Running], backlog: int) -> Node:

@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from datetime import datetime
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from distrib.fleet.model.instances import Catalog, Instance, ScheduleFacts, moment
-from distrib.fleet.model.totals import Series, Total
+from distrib.common.text import grouped
+from distrib.fleet.model.instances import Catalog, Instance, ScheduledRun, ScheduleFacts, moment
 from distrib.fleet.store import FleetStore
 
 
@@ -24,9 +25,26 @@ class Queue(Struct):
 
 class Scheduled(Struct):
     schedule: ScheduleFacts
-    #: The live nodes that have it.
-    nodes: int
-    total: Total | None
+    #: The nodes that have it, and those of them that are not live.
+    nodes: list[str]
+    down: list[str]
+    #: By node, its newest run of this entry.
+    runs: dict[str, ScheduledRun]
+
+
+class Task(Struct):
+    id: str
+    command: str
+    args: dict[str, Any]
+    state: Literal["waiting", "running", "delayed"]
+    worker: str
+    attempts: int
+    #: When it became ready, or will.
+    due: datetime
+
+
+def present_instances(store: FleetStore) -> list[Instance]:
+    return [it for it in store.instances.all() if not it.is_gone]
 
 
 def read_queues(store: FleetStore, instances: list[Instance]) -> list[Queue]:
@@ -53,12 +71,40 @@ def read_catalogs(store: FleetStore, instances: list[Instance]) -> list[tuple[Ca
 
 
 def read_schedules(store: FleetStore, instances: list[Instance]) -> list[Scheduled]:
-    nodes = defaultdict[ScheduleFacts, int](int)
-    for catalog, count in read_catalogs(store, instances):
-        for schedule in catalog.schedules:
-            nodes[schedule] += count
-    totals = store.ledger.totals().by_series
+    """One for each entry, also if all its nodes are down."""
+    by_config = grouped((it.registration.config, it) for it in instances if it.state != "left")
+    nodes = defaultdict[ScheduleFacts, list[Instance]](list)
+    for digest, catalog in store.audit.catalogs(list(by_config)).items():
+        for entry in catalog.schedules:
+            nodes[entry] += by_config[digest]
+    for own in nodes.values():
+        own.sort(key=lambda it: it.id)
     return [
-        Scheduled(it, nodes[it], totals.get(Series(it.command, "schedule", it.cron)))
-        for it in sorted(nodes, key=lambda it: (it.command, it.cron))
+        Scheduled(
+            entry,
+            [it.id for it in own],
+            [it.id for it in own if it.state != "live"],
+            {it.id: run for it in own if (run := it.registration.scheduled.get(entry.key))},
+        )
+        for entry, own in sorted(nodes.items(), key=lambda it: (it[0].command, repr(it[0])))
     ]
+
+
+def read_tasks(store: FleetStore, queue: str, after: str, limit: int) -> list[Task]:
+    """Those that are not settled, oldest first."""
+    tasks, now = [], store.now()
+    for message in store.messages.tasks(queue, after, limit):
+        record, ready_at = store.broadcasts.find(message.key), message.ready_at
+        is_running = message.owner is not None
+        tasks.append(
+            Task(
+                message.key,
+                record.command.handler if record else store.broadcasts.handler_of(message),
+                record.command.args if record else {},
+                "running" if is_running else "delayed" if ready_at > now else "waiting",
+                store.instances.name_of(message.owner or ""),
+                message.attempts,
+                moment(message.touched_at if is_running else max(ready_at, message.touched_at)),
+            )
+        )
+    return tasks

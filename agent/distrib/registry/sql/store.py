@@ -196,6 +196,12 @@ class SqlStore(ClaimingStore):
         rows = self._one("topics_in_order", **params).rows
         return [topic.decode(errors="replace") for (topic,) in rows]
 
+    def topics_with_key(self, parent: str, key: str, before: str | None, limit: int) -> list[str]:
+        """The last ones below `parent` that sort before its subtopic `before`, last first."""
+        params: Params = below(parent) | ({"last": parent + before} if before else {})
+        rows = self._one("topics_with_key", **params, at_key=key, limit=limit).rows
+        return [topic.decode(errors="replace") for (topic,) in rows]
+
     def registers_with(self, topic: str, key: str) -> list[str]:
         """The names of the database's registers that hold this message."""
         name, found = "", []

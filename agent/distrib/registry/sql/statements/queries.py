@@ -211,6 +211,11 @@ def topics_in_order(db: Flavour) -> sa.Select[Any]:
     return sa.select(_row.topic).where(_IN_TOPICS).order_by(_row.topic).limit(_number("limit"))
 
 
+def topics_with_key(db: Flavour) -> sa.Select[Any]:
+    query = sa.select(_row.topic).where(_IN_TOPICS, _row.key == _text("at_key"))
+    return query.order_by(_row.topic.desc()).limit(_number("limit"))
+
+
 def next_register(db: Flavour) -> sa.Select[Any]:
     return sa.select(sa.func.min(_row.register)).where(_row.register > _text("after"))
 
