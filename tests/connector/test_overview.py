@@ -88,7 +88,7 @@ def test_a_node_is_named_with_its_cause_until_it_has_recovered(cluster):
 
     (broken.folder / "full").unlink()
     succeed(deploy_on("web-2", "v2"))
-    shows(ci, "/", "concerns", "web-2 Not on its release: deploy: last ran deploy version=v2")
+    shows(ci, "/", "concerns", "web-2 On another release: last ran deploy version=v2, while new")
     succeed(deploy_on("web-2", "v1"))
     shows(ci, "/", "health", "All is well")
 
@@ -115,7 +115,7 @@ def test_nodes_that_reject_lag_or_stop_and_a_paused_rollout(cluster):
     ):
         shows(ci, "/", "concerns", words)
     shows(ci, "/", "health", "3 nodes and 1 other thing need attention")
-    shows(ci, "/", "node-web-1", "1 behind for")
+    shows(ci, "/", "node-web-1", " s behind")
     shows(ci, "/activity", f"entry-{rollout.id}", "paused: needs a resume")
 
 

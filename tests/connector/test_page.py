@@ -44,7 +44,7 @@ def test_a_failed_rollout_alerts_once_shows_why_and_is_finished_by_a_retry(page,
     expect(failures.locator("pre")).to_have_text("unpacking v2\ndisk is full")
     incident.expect_alert(page.url.rpartition("/")[2])
     page.get_by_role("link", name="Fleet").click()
-    page.get_by_role("link", name="deploy failed").click()
+    page.get_by_role("link", name="deploy version=v2 failed").first.click()
 
     incident.mend()
     page.get_by_text("Retry…").click()
@@ -193,7 +193,7 @@ def test_a_page_says_when_it_is_out_of_date(page, sqlite_cluster):
     hurry(page)
     connector = Connector(sqlite_cluster)
     sign_in(page, connector)
-    expect(page.get_by_text("No node is registered")).to_be_visible()
+    expect(page.get_by_text("No node has joined")).to_be_visible()
     sqlite_cluster.node()
     expect(page.get_by_role("link", name="web-1")).to_be_visible()
     connector.process.terminate()

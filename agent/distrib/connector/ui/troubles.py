@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 
 from distrib.common.text import call_text
 from distrib.connector.tokens import Token
+from distrib.fleet.model.commands import Command
 from distrib.fleet.model.instances import Instance, LastRun
+from distrib.fleet.model.releases import describe_last
 from distrib.fleet.model.results import Result
 from distrib.fleet.model.totals import FAILURES
 from distrib.fleet.watch.nodes import Survey
@@ -74,10 +76,9 @@ class Troubles:
         for entry in it.scheduled.values():
             if entry.run.status in FAILURES and failed.get(entry.handler) != entry.run:
                 yield failure(self._token, entry.handler, entry.run)
-        for name, why in behind.items():
+        for name, wanted in behind.items():
             if name not in failed and not (name in it.last and it.last[name].status == "running"):
-                is_seen = self._token.sees(name)
-                yield Trouble("bad", "Not on its release", f"{name}: {why}" if is_seen else "")
+                yield self._behind(node, wanted)
         if node.state == "live":
             if (lag := self._survey.lags.get(node.id)) and lag.is_overdue(it.heartbeat):
                 yield _STALE
@@ -91,3 +92,9 @@ class Troubles:
             kind, _, name = subject.partition(" ")
             if kind not in _ECHOES or name not in failed:
                 yield Trouble("warn", subject, cause)
+
+    def _behind(self, node: Instance, wanted: Command) -> Trouble:
+        release, cause = call_text(wanted.handler, wanted.args), ""
+        if self._token.sees(wanted.handler):
+            cause = f"{describe_last(node, wanted.handler)}, while new nodes get {release:.200}"
+        return Trouble("warn", "On another release", cause)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from distrib.common.text import grouped
 from distrib.fleet.control.behind import read_adoption
+from distrib.fleet.model.commands import Command
 from distrib.fleet.model.instances import Instance, State, moment
 from distrib.fleet.model.releases import describe_last
 from distrib.fleet.store import FleetStore
@@ -79,17 +80,18 @@ class Survey:
         by_id = {message.key: message for _, message in claimed}
         handlers = {key: store.broadcasts.handler_of(message) for key, message in by_id.items()}
         self.running = grouped((name, Running(it.key, handlers[it.key])) for name, it in claimed)
-        self.behind: dict[str, dict[str, str]] = {}
+        #: The retained commands that it should run and does not, by handler.
+        self.behind: dict[str, dict[str, Command]] = {}
         for adoption in read_adoption(store, instances):
-            handler = adoption.retained.command.handler
+            command = adoption.retained.command
             for it in adoption.behind:
-                self.behind.setdefault(it.id, {})[handler] = describe_last(it, handler)
+                self.behind.setdefault(it.id, {})[command.handler] = command
         self.lags = store.log.lags(instances)
 
     def describe(self, instance: Instance) -> Node:
         name = instance.id
         node = _describe(instance, self.running.get(name, []), self.backlogs[name])
-        node.behind = self.behind.get(name, {})
+        node.behind = {it: describe_last(instance, it) for it in self.behind.get(name, ())}
         node.purges_behind, node.purge_lag = self.lags.get(name, (None, None))
         return node
 
