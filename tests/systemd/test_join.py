@@ -129,6 +129,7 @@ def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
         ("", "--trust /root/sender/signing.key", "is a private key"),
         ('clear = ["/var/cache/missing"]', "", "does not exist"),
         ('clear = ["/srv"]', "", "root owns /srv"),
+        ('clear = ["/tmp/link"]', "", "another user can change the link /tmp/link"),
         ('run = ["true"]\nuser = "root"', "", "never acts as root"),
         ('run = ["systemctl", "reload", "nginx"]\nuser = "www-data"', "", "has no `user`"),
         ('run = ["true"]\n[register]\nwakeup = "of"', "", "register.wakeup must be"),
@@ -136,6 +137,9 @@ def test_doctor_refuses_what_the_unit_cannot_do(machine, join):
 )
 def test_a_mistake_is_named_and_changes_nothing(machine, join, handler, more, cause):
     machine.write("/root/more.toml", f"[handlers.more]\n{handler}" if handler else "")
+    machine.run(
+        "install -d -o games /var/games; runuser -u www-data -- ln -sfn /var/games /tmp/link"
+    )
     files = "find /etc/distrib /etc/credstore /etc/systemd/system -type f"
     before = machine.run(files).stdout
     done = machine.run(f"{join} --handlers /root/more.toml {more}", check=False)

@@ -167,3 +167,12 @@ def test_a_mark_that_cannot_be_removed_is_ignored(sqlite_cluster):
     for count, tag in enumerate("ab", 1):
         fleet.purge(tags=[tag])
         assert forwarded(sqlite_cluster, count)[-1] == tags(tag)
+
+
+def test_another_node_takes_over_from_one_on_which_it_fails(sqlite_cluster):
+    broken = sqlite_cluster.node(purges={"after": {"run": ["false"]}}, instance=QUICK)
+    succeed(sqlite_cluster.fleet.purge(tags=["a"]))
+    wait_for(lambda: problems(broken))
+    start(sqlite_cluster, "web-2")
+    assert forwarded(sqlite_cluster, 1) == [tags("a")]
+    wait_for(lambda: not problems(broken))

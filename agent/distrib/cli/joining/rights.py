@@ -13,6 +13,7 @@ from distrib.doctor.needs import Cached, Needs, UnitCall
 from distrib.doctor.service import NO_SYSTEMCTL, RUNTIME_FOLDER, is_same_user
 from distrib.errors import ConfigError
 from distrib.fleet.store import sqlite_file
+from distrib.handlers.folders import links
 from distrib.handlers.runtime.accounts import NEVER_ROOT, passwd_entry, unit_user
 from distrib.handlers.runtime.units import PROGRAMS_VARIABLE
 
@@ -99,8 +100,13 @@ def _opened(folders: list[Path]) -> list[str]:
 
 
 def _owner(cache: Cached) -> int:
+    for link in links.outsiders(resolved := links.resolve(str(cache.folder))).values():
+        raise ConfigError(
+            f"{cache.handler}: another user can change the link {link}, and so choose whose files "
+            "are cleared: set user, or name the folder without the link"
+        )
     try:
-        return cache.folder.stat().st_uid
+        return os.stat(resolved.path).st_uid
     except FileNotFoundError:
         if cache.missing_ok:
             return pwd.getpwnam(_WEB_USER).pw_uid

@@ -29,7 +29,7 @@ def listing(visit: Visit, filters: Filters, limit: int) -> dict[str, Any]:
     count = store.broadcasts.count_purges() if hides_purges else 0
     rest = address("/activity", command="purge", node=filters.node)
     return {
-        "history": access.history(replace(filters, counts=False), limit, PATIENCE),
+        "history": access.history(replace(filters, brief=True), limit, PATIENCE),
         "rollouts": store.rollouts.unfinished(),
         "purges": Cut(range(PURGES_SHOWN), count, rest),
     }

@@ -45,6 +45,8 @@ class AfterPurgesSource(RetryingSource):
             self._has_state = True
 
     def on_heartbeat(self) -> None:
+        if self._is_holder and _KEY not in self.runs and not self.may_start(_KEY):
+            return  # it has failed here, so the lease may run out and another node may try
         heartbeat = self.me.settings.heartbeat
         retry_after = heartbeat * max(MISSED_HEARTBEATS, self.me.fleet_size // 10)
         may = self.me.config.after_purges is not None and not self.is_stopping

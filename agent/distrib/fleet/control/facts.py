@@ -118,7 +118,11 @@ def _catching_up(store: FleetStore, facts: Facts) -> Iterator[Result]:
 
 
 def gather_some(
-    store: FleetStore, record: Record, targets: Sequence[str], whole: bool = False
+    store: FleetStore,
+    record: Record,
+    targets: Sequence[str],
+    whole: bool = False,
+    with_nodes: bool = True,
 ) -> Facts:
     """Reads only the rows of `targets`. With `whole`, it reads all results in one scan instead."""
     command = record.command
@@ -130,8 +134,9 @@ def gather_some(
     silent = [] if command.is_task and results else [it for it in targets if it not in results]
     if not silent:
         return Facts(record, store.now(), results)
-    nodes = store.instances
-    instances = nodes.workers(command.queue) if command.is_task else nodes.find(silent)
+    nodes, instances = store.instances, {}
+    if with_nodes:
+        instances = nodes.workers(command.queue) if command.is_task else nodes.find(silent)
     now = store.now()
     messages = store.messages.of(record, silent)
     if len(messages) < len(silent):  # some targets have answered since the results were read

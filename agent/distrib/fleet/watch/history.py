@@ -85,8 +85,8 @@ class Filters(Struct):
     before: str | None = None
     #: Which commands the reader may see.
     allows: Callable[[str], bool] = lambda command: True
-    #: With `node`: whether entries must also count the other nodes' results.
-    counts: bool = True
+    #: Quicker. Results lack their nodes' states, and with `node` the others need not be counted.
+    brief: bool = False
 
     def __post_init__(self) -> None:
         # As a form sends its empty fields.
@@ -235,7 +235,7 @@ def _entry(
         facts = gather_logged(store, readers().addressing(record), readers())
         results = {it: result_of(it, facts) for it in facts.record.targets}
     else:
-        results = _results(store, record, node)
+        results = _results(store, record, node, filters.brief)
     if node and node not in results:
         return None
     judged = [results[node]] if node else results.values()
@@ -251,7 +251,7 @@ def _summarised(store: FleetStore, record: Record, filters: Filters) -> Entry | 
     statuses = store.results.summary(command_id) or {}
     if sum(statuses.values()) != len(record.targets):  # a rollout may have gained a wave since
         statuses = {}
-        if filters.counts or not node or (record.plan and store.rollouts.get(command_id)):
+        if not (filters.brief and node) or (record.plan and store.rollouts.get(command_id)):
             return None
     result = result_of(node, gather_some(store, record, [node])) if node else None
     return replace(describe(store, record, {}, result), statuses=statuses)
@@ -284,12 +284,17 @@ def _as_args(scope: Scope) -> dict[str, Any]:
     return {name: list(it) for name, it in (("tags", scope.tags), ("urls", scope.urls)) if it}
 
 
-def _results(store: FleetStore, record: Record, node: str | None) -> dict[str, Result]:
+def _results(store: FleetStore, record: Record, node: str | None, brief: bool) -> dict[str, Result]:
     """With several targets, the outputs of ok results are not read, except for `node`'s."""
     command_id, targets = record.command.id, record.targets
+    if brief and record.command.is_task:
+        facts = gather_some(store, record, record.addressees, whole=True, with_nodes=False)
+        for message in facts.messages.values():
+            facts.worker = store.instances.name_of(message.owner or "")
+        return build_report(facts).results
     if len(targets) <= 1 or (record.plan and store.rollouts.get(command_id)):
         return build_report(gather_facts(store, record)).results
     succeeded = set(store.results.succeeded(command_id)) - {node}
     others = [target for target in targets if target not in succeeded]
-    facts = gather_some(store, record, others)
+    facts = gather_some(store, record, others, with_nodes=not brief)
     return dict.fromkeys(targets, Result("", "ok")) | {it: result_of(it, facts) for it in others}

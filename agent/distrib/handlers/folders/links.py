@@ -49,13 +49,21 @@ def redirection(resolved: Resolved, owner: int) -> str | None:
                 f"{_name(user)} can change the link {link}, and the folder is {_name(owner)}'s: "
                 "set user to the cache's owner, or name the folder without the link"
             )
-        # One who owns a folder above it, as a deploy's user does, could move it away anyhow.
-        if user != os.geteuid() and _has_unit(user) and user not in _changers(resolved.path):
+        if user != os.geteuid() and _has_unit(user) and user in outsiders(resolved):
             return (
                 f"{_name(user)} can change the link {link}, and the folder is {_name(owner)}'s: "
                 "name the folder without the link"
             )
     return None
+
+
+def outsiders(resolved: Resolved) -> dict[int, str]:
+    """Those who can change a link on the way, and could not move the folder itself away.
+
+    A deploy's user, who owns a folder above it, is none.
+    """
+    insiders = _changers(resolved.path)
+    return {user: link for user, link in resolved.changers.items() if user not in insiders}
 
 
 def _has_unit(user: int) -> bool:
