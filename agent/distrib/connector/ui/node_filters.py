@@ -39,7 +39,9 @@ def tests_for(
 
     def runs(node: Instance, wanted: str) -> bool:
         releases = releases_of(token, node).items()
-        return any(call_text(name, run.args) == wanted for name, run in releases)
+        return any(
+            it.status == "ok" and call_text(name, it.args) == wanted for name, it in releases
+        )
 
     def by(test: Callable[[Instance, str], bool], value: str) -> Test:
         return lambda node: test(node, value)
@@ -80,8 +82,9 @@ def facets_of(token: Token, nodes: Sequence[Instance]) -> dict[str, list[Choice]
     releases, texts = Counter[tuple[str, str]](), {}
     for node in nodes:
         for name, run in releases_of(token, node).items():
-            releases[name, run.digest] += 1
-            texts[name, run.digest] = run.args
+            if run.status == "ok":
+                releases[name, run.digest] += 1
+                texts[name, run.digest] = run.args
     calls = ((call_text(key[0], texts[key]), count) for key, count in releases.most_common())
     versions = Counter(it.registration.version for it in nodes).most_common()
     pairs = Counter(pair for it in nodes for pair in it.registration.labels.items()).most_common()

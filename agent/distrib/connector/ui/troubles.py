@@ -34,10 +34,10 @@ class Trouble(NamedTuple):
 
 _LOST = Trouble("bad", "Lost", "no heartbeat for long, and it may still serve stale pages")
 _STOPPED = Trouble("warn", "Its agent is stopped", "commands and purges wait for it")
-_SILENT = Trouble("warn", "Silent", "no heartbeat lately: its agent or its machine may be down")
+_SILENT = Trouble("warn", "Late", "no heartbeat lately, so its agent or its machine may be down")
 _STALE = Trouble("bad", "Behind on purges", "its caches may be stale")
-_OUT = Trouble("warn", "Out of the load balancer")
-_UNREADY = Trouble("warn", "Not ready")
+_OUT = Trouble("warn", "Out of the load balancer", "its agent has taken it out")
+_UNREADY = Trouble("warn", "Not ready", "it has no serving file, so it may still get traffic")
 
 
 def failure(token: Token, handler: str, run: LastRun) -> Trouble:
