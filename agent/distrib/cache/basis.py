@@ -9,7 +9,7 @@ NEVER = -math.inf
 class Basis:
     """Compared by identity, so that a hit can note it quickly."""
 
-    __slots__ = ("date", "expires", "file_id", "is_private", "marks", "tags")
+    __slots__ = ("date", "expires", "file_id", "is_from_primary", "is_private", "marks", "tags")
 
     def __init__(
         self,
@@ -19,6 +19,7 @@ class Basis:
         expires: float = math.inf,
         is_private: bool = False,
         file_id: int | None = None,
+        is_from_primary: bool = False,
     ) -> None:
         self.tags = tags
         #: Like tags, for `Cache.delete` and `Cache.clear`. They never leave the process.
@@ -30,6 +31,8 @@ class Basis:
         self.is_private = is_private
         #: For a cached value, the memory file that vouched for it.
         self.file_id = file_id
+        #: All that its tags stand for is known to have been read from the primary database.
+        self.is_from_primary = is_from_primary
 
 
 #: For what is not known well enough to be kept or shared.
@@ -41,9 +44,15 @@ def merge(bases: Iterable[Basis], file_id: int | None) -> Basis:
     tags: set[str] = set()
     marks: set[int] = set()
     date, expires, is_private = math.inf, math.inf, False
+    is_from_primary = True
     for it in bases:
-        tags |= it.tags
+        if it.tags:
+            tags |= it.tags
+            is_from_primary &= it.is_from_primary
         marks |= it.marks
         date, expires = min(date, it.date), min(expires, it.expires)
         is_private = is_private or it.is_private or it.file_id not in (None, file_id)
-    return Basis(frozenset(tags), frozenset(marks), date, expires, is_private, file_id)
+    is_from_primary &= bool(tags)
+    return Basis(
+        frozenset(tags), frozenset(marks), date, expires, is_private, file_id, is_from_primary
+    )

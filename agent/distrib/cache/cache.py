@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, overload
 
 from distrib.cache.basis import NEVER, Basis
@@ -31,6 +32,8 @@ from distrib.errors import UsageError
 P = ParamSpec("P")
 T = TypeVar("T")
 TagsOfCall = Tags | Callable[..., Tags]
+#: The first part of a tracked value's key, so that no untracked value is taken for one.
+TRACKED = object()
 
 
 class Stats(NamedTuple):
@@ -63,7 +66,9 @@ class Cache:
         if not isinstance(max_entries, int) or max_entries < 1:
             raise UsageError(f"max_entries must be a whole number from 1, not {max_entries!r:.60}")
         self.name = name
-        reader = Reader(os.path.abspath(path) if path else None, parse_duration(stale_for))
+        self._path = os.path.abspath(path) if path else None
+        self._tracked_calls: Any = None
+        reader = Reader(self._path, parse_duration(stale_for))
         seconds = math.inf if ttl is None else parse_duration(ttl)
         self._table = EntryTable(reader, max_entries, seconds, parse_duration(lag))
         self._entries = self._table.entries
@@ -72,6 +77,11 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"<Cache {self.name!r}>"
+
+    def _tracked(self) -> Any:
+        if not self._tracked_calls:
+            self._tracked_calls = import_module("distrib.tracking.calls").TrackedCalls(self)
+        return self._tracked_calls
 
     def get(self, key: Hashable, default: Any = None) -> Any:
         try:
@@ -91,8 +101,15 @@ class Cache:
                 return value
         return self._find(key, None, default)
 
-    def get_or_set(self, key: Hashable, compute: Callable[[], T], tags: Tags = ()) -> T:
-        """Callers that miss at the same time share one call of `compute`, and its exception."""
+    def get_or_set(
+        self, key: Hashable, compute: Callable[[], T], tags: Tags = (), track: bool = False
+    ) -> T:
+        """Callers that miss at the same time share one call of `compute`, and its exception.
+
+        With `track`, the value also depends on the rows that its queries read.
+        """
+        if track:
+            return cast(T, self._tracked().get_or_set(_hashable(key), compute, _copied(tags)))
         try:
             entry = self._entries[key]
         except (KeyError, TypeError):
@@ -114,10 +131,17 @@ class Cache:
         return self._fill(key, compute, tags) if found is MISSING else found
 
     async def aget_or_set(
-        self, key: Hashable, compute: Callable[[], Awaitable[T]], tags: Tags = ()
+        self,
+        key: Hashable,
+        compute: Callable[[], Awaitable[T]],
+        tags: Tags = (),
+        track: bool = False,
     ) -> T:
         """`get_or_set` for an async `compute`."""
-        found: T = self._get_tagged(key, tags := _copied(tags))
+        tags = _copied(tags)
+        if track:
+            return cast(T, await self._tracked().aget_or_set(_hashable(key), compute, tags))
+        found: T = self._get_tagged(key, tags)
         return await self._afill(key, compute, tags) if found is MISSING else found
 
     @overload
@@ -125,7 +149,12 @@ class Cache:
 
     @overload
     def memoize(
-        self, /, *, tags: TagsOfCall = (), key: Callable[..., Hashable] | None = None
+        self,
+        /,
+        *,
+        tags: TagsOfCall = (),
+        key: Callable[..., Hashable] | None = None,
+        track: bool = False,
     ) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
 
     def memoize(
@@ -135,6 +164,7 @@ class Cache:
         *,
         tags: TagsOfCall = (),
         key: Callable[..., Hashable] | None = None,
+        track: bool = False,
     ) -> Any:
         """Caches a plain or async function by its arguments, or by what `key` makes of them.
 
@@ -145,11 +175,15 @@ class Cache:
         if not (key is None or callable(key)):
             raise UsageError(f"key must be a function of the arguments, not {key!r:.60}")
         tags = tags if callable(tags) else listed(tags)  # an iterator would serve only one miss
-        decorate = functools.partial(self._memoized, tags, key)
+        decorate = functools.partial(self._memoized, tags, key, track)
         return decorate if function is None else decorate(function)
 
     def _memoized(
-        self, tags: TagsOfCall, key: Callable[..., Hashable] | None, function: Callable[..., Any]
+        self,
+        tags: TagsOfCall,
+        key: Callable[..., Hashable] | None,
+        track: bool,
+        function: Callable[..., Any],
     ) -> Any:
         entries = self._entries
 
@@ -161,6 +195,9 @@ class Cache:
         def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Tags]:
             given = _copied(tags_of(*args, **kwargs)) if tags_of else fixed
             return call_key(function, key, args, kwargs), given
+
+        if track:
+            return self._tracked().memoized(function, describe)
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             # Plain arguments need no types in the key, and their tags can only be the filler's.
@@ -222,8 +259,8 @@ class Cache:
         self._misses += 1
         return default
 
-    def _fill(self, key: Hashable, compute: Callable[[], T], tags: Tags) -> T:
-        miss = Miss(self._table, key, listed(tags), None)
+    def _fill(self, key: Hashable, compute: Callable[[], T], tags: Tags, alone: bool = False) -> T:
+        miss = Miss(self._table, key, listed(tags), None, alone)
         while miss.must_wait():
             woken = threading.Event()
             try:
@@ -235,10 +272,12 @@ class Cache:
                 miss.value = reusable(compute())
         return cast(T, _ended(miss, tags))
 
-    async def _afill(self, key: Hashable, compute: Callable[[], Awaitable[T]], tags: Tags) -> T:
+    async def _afill(
+        self, key: Hashable, compute: Callable[[], Awaitable[T]], tags: Tags, alone: bool = False
+    ) -> T:
         import asyncio
 
-        miss = Miss(self._table, key, listed(tags), loop := asyncio.get_running_loop())
+        miss = Miss(self._table, key, listed(tags), loop := asyncio.get_running_loop(), alone)
         while miss.must_wait():
             woken = asyncio.Event()
             wake = functools.partial(loop.call_soon_threadsafe, woken.set)
@@ -292,7 +331,8 @@ class Cache:
     def delete(self, key: Hashable) -> bool:
         """In this process alone. Returns whether the key had a value."""
         with lock:
-            return self._table.delete(_hashable(key))
+            had_value = self._table.delete(_hashable(key))
+            return bool(self._tracked_calls and self._table.delete((TRACKED, key))) or had_value
 
     def clear(self) -> None:
         """In this process alone."""

@@ -58,8 +58,15 @@ class Miss:
     """One caller's way to a value: wait while `must_wait`, then compute if `value` is MISSING."""
 
     def __init__(
-        self, table: EntryTable, key: Hashable, tags: list[str], loop: "AbstractEventLoop | None"
+        self,
+        table: EntryTable,
+        key: Hashable,
+        tags: list[str],
+        loop: "AbstractEventLoop | None",
+        is_alone: bool,
     ) -> None:
+        #: It takes no other caller's value, and waits for none.
+        self._is_alone = is_alone
         self._table, self.key, self._tags, self.loop = table, key, frozenset(tags), loop
         self._place = table, hash(key)
         #: When it first met a flight, and the sequence number and time of the purge before that.
@@ -72,6 +79,9 @@ class Miss:
     def must_wait(self) -> bool:
         """If so, call `wait_with`. It raises the error of a computation that it has shared."""
         with lock:
+            if self._is_alone:
+                self._own = Flight(self, self._table.begin(Trail(), self._tags), None)
+                return False
             if entry := self._table.find(self.key, self._tags):
                 self.value, self.entry = entry.value, entry
                 pass_on(entry.basis)

@@ -29,6 +29,8 @@ def servable_until(
         return NEVER
     if max(purged_here, process.last_purge(marks)) >= basis.date:
         return NEVER
+    if basis.is_from_primary:
+        return basis.expires
     changed_at = max(view.time_of(max(purged, view.last_clear())), purged_here)
     return min(basis.expires, provisional_until(basis.date, changed_at, lag))
 

@@ -109,7 +109,7 @@ class EntryTable:
         entry.slots += tuple(slots)
         entry.tags_added += len(new)
         entry.latest = min(entry.latest, until)
-        self._describe(entry, old.tags | new, old.marks, entry.expires)
+        self._describe(entry, Basis(old.tags | new, old.marks), entry.expires)
         return True
 
     def judge(self, key_hash: int, frame: Frame, basis: Basis, slots: Collection[Slots]) -> float:
@@ -130,7 +130,9 @@ class EntryTable:
             return None
         entry.date, entry.sequence = basis.date, frame.sequence
         entry.trust, entry.checked, entry.checked_at = self._trust, frame.sequence, at
-        self._describe(entry, basis.tags, entry.marks | {self._group(entry.key_hash)}, expires)
+        marks = entry.marks | {self._group(entry.key_hash)}
+        made_from = Basis(basis.tags, marks, is_from_primary=basis.is_from_primary)
+        self._describe(entry, made_from, expires)
         if replaced := self.entries.get(key):
             self._drop(replaced)
         self._make_room(size)
@@ -146,13 +148,17 @@ class EntryTable:
             index[name], entry.index = entry, (index, name)
 
     def set_expiry(self, entry: CacheEntry, expires: float) -> None:
-        self._describe(entry, entry.basis.tags, entry.basis.marks, expires)
+        self._describe(entry, entry.basis, expires)
 
-    def _describe(
-        self, entry: CacheEntry, tags: frozenset[str], marks: frozenset[int], expires: float
-    ) -> None:
+    def _describe(self, entry: CacheEntry, made_from: Basis, expires: float) -> None:
         entry.expires = min(entry.latest, expires)
-        entry.basis = Basis(tags, marks, expires=entry.expires, file_id=entry.trust.view.file_id)
+        entry.basis = Basis(
+            made_from.tags,
+            made_from.marks,
+            expires=entry.expires,
+            file_id=entry.trust.view.file_id,
+            is_from_primary=made_from.is_from_primary,
+        )
         self._first_expiry = min(self._first_expiry, entry.expires)
 
     def _mark(self, key_hash: int) -> int:

@@ -21,6 +21,7 @@ _COMMANDS = [
     "agent",
     "broadcast",
     "purge",
+    "watch",
     "submit",
     "status",
     "logs",

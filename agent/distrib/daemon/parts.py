@@ -1,5 +1,7 @@
 """The list of the agent's duties. A new one is a `Part`, and a line here."""
 
+from importlib import import_module
+
 from distrib.daemon.catalog import CatalogKeeper
 from distrib.daemon.following import LiveOutput
 from distrib.daemon.leader import LeaderDuties
@@ -50,6 +52,7 @@ def make_parts(pipeline: Pipeline, timers: Timers) -> list[Part]:
         CatalogKeeper(pipeline.store, pipeline.me),
         LeaderDuties(pipeline.store, pipeline.me),
         PurgeDrain(pipeline.store, pipeline.me),
+        import_module("distrib.tracking.duty").TableWatch(pipeline),
         Relay(pipeline.me),
         LoginKeeper(pipeline.store, pipeline.me),
     ]

@@ -82,16 +82,20 @@ def probe() -> Fleet:
 
 def expect(scope: Scope, ticket: str) -> Broadcast | None:
     """For a purge whose rows have been committed. None if no agent has ever used the database."""
+    return fleet.purger.expect(scope, ticket) if (fleet := fleet_of_database()) else None
+
+
+def fleet_of_database() -> Fleet | None:
     fleet = _used(probe())
     if getattr(settings, "DISTRIB_REGISTER", None):
-        return fleet.purger.expect(scope, ticket)
+        return fleet
     if fleet not in _found:  # a row that names no register is for the only fleet, whatever its name
         if len(names := fleet.store.leases.fleets()) > 1:
             raise ConfigError(f"the database has the fleets {names}: set DISTRIB_REGISTER")
         if not names:
             return None
         _found[fleet] = fleet if names == [fleet.store.name] else _open(fleet.config.url, names[0])
-    return _used(_found[fleet]).purger.expect(scope, ticket)
+    return _used(_found[fleet])
 
 
 def _used(fleet: Fleet) -> Fleet:

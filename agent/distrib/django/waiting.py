@@ -44,6 +44,8 @@ _of_request: ContextVar[_Purges | None] = ContextVar("distrib_purges", default=N
 def note(follow: Follow) -> None:
     global _early_patience
     if (purges := _of_request.get()) and not purges.is_answered:
+        if follow in purges.committed[-8:]:  # one that stands for many writes need run only once
+            purges.committed.remove(follow)
         purges.committed.append(follow)
         return
     # A request that began before this module was loaded is not wrapped, so it waits right here.

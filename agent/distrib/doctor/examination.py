@@ -11,6 +11,7 @@ from distrib.doctor.keys import check_key_files, sender_fingerprint
 from distrib.doctor.node import check_node
 from distrib.doctor.service import check_node_as, check_url_files, find_service
 from distrib.doctor.site import check_site
+from distrib.doctor.watched import check_watched
 from distrib.errors import DistribError, RegisterError
 from distrib.fleet.store import FleetStore
 from distrib.registry.sql.connections.address import Address
@@ -77,6 +78,7 @@ def _check_remote(config: Config, address: Address) -> Iterator[Finding]:
             store = SqlStore(database, Wakeups(database, "off"), config.register.name)
             yield register.check_writing(store)
             yield from register.check_purge_table(store, bool(config.handlers))
+            yield from check_watched(config)
             yield register.check_wakeup(database, config)
             yield from fleet.check_fleet(FleetStore(store), sender_fingerprint(config))
         except RegisterError as error:

@@ -132,13 +132,13 @@ def leave_unclaimed(snapshot: Snapshot) -> None:
     _unclaimed.add(weakref.ref(snapshot, _unclaimed.discard))
 
 
-def _claimed() -> list[Snapshot]:
+def claimed() -> list[Snapshot]:
     return [it.snapshot for it in _held() if it.snapshot.is_open()]
 
 
 def bases() -> list[Basis]:
     """Of all that count for the caller."""
-    snapshots = _claimed()
+    snapshots = claimed()
     for reference in _unclaimed.copy() if _unclaimed else ():
         if (it := reference()) and it.is_open():
             snapshots.append(it)
@@ -161,16 +161,17 @@ def bases() -> list[Basis]:
 
 def is_only_request() -> bool:
     """Whether the caller has no transaction or session. False if in doubt."""
-    return not (_unclaimed or (_held() and _claimed()))
+    return not (_unclaimed or (_held() and claimed()))
 
 
 def has_connection() -> bool:
-    return any(it.has_connection for it in _claimed())
+    return any(it.has_connection for it in claimed())
 
 
 def at_commit(action: Callable[[], object]) -> bool:
     """Runs it at the commit of each transaction in which the caller has written, if any."""
-    writing = [it for it in _claimed() if isinstance(it, TransactionSnapshot) and it.has_written]
+    writing = [it for it in claimed() if isinstance(it, TransactionSnapshot) and it.has_written]
     for it in writing:
-        it.at_end.append(action)
+        if action not in it.at_end[-8:]:  # each statement of a long transaction may ask for it
+            it.at_end.append(action)
     return bool(writing)

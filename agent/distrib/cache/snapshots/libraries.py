@@ -21,16 +21,21 @@ _WATCHERS = {
 }
 
 
+_followers: dict[str, list[str]] = {}
+
+
 @cache
 def watch_libraries() -> None:
     sys.meta_path.insert(0, _AfterImport())
-    for name in _WATCHERS:
-        if sys.modules.get(name):
-            _watch(name)
+    for theirs, ours in _WATCHERS.items():
+        import_after(theirs, f"{__package__}.{ours}")
 
 
-def _watch(name: str) -> None:
-    import_module(f"{__package__}.{_WATCHERS[name]}")
+def import_after(theirs: str, ours: str) -> None:
+    """Now if their module is loaded, or else when it is. Call `watch_libraries` first."""
+    _followers.setdefault(theirs, []).append(ours)
+    if sys.modules.get(theirs):
+        import_module(ours)
 
 
 class _AfterImport:
@@ -42,7 +47,7 @@ class _AfterImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _WATCHERS or name in self._finding:
+        if name not in _followers or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -55,7 +60,8 @@ class _AfterImport:
             def load_and_watch(module: ModuleType) -> None:
                 load(module)
                 if module.__name__ == name:  # an archive has one loader for all its modules
-                    _watch(name)
+                    for ours in _followers[name]:
+                        import_module(ours)
 
             spec.loader.exec_module = load_and_watch  # type: ignore[method-assign]
         return spec

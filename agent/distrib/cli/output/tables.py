@@ -46,6 +46,17 @@ def nodes_table(nodes: "list[Node]") -> str:
     return "\n".join([_table(headings, rows), *map(printable, notes)])
 
 
+def watched_table(states: Sequence[Any]) -> str:
+    if not states:
+        return "No table is watched: see `distrib watch --help`."
+    rows = []
+    for it in states:
+        state = f"not cached: it {it.problem}" if it.problem else "watched"
+        again = "; watch it again" if it.is_outdated else ""
+        rows.append([it.table, ", ".join(it.keys) or "-", state + again])
+    return _table(["TABLE", "KEYS", "STATE"], rows)
+
+
 def watch_nodes(read: "Callable[[], list[Node]]", as_json: bool) -> None:
     """Print the nodes whenever their table changes, and keep going through an outage."""
     shown = None

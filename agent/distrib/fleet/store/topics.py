@@ -40,6 +40,8 @@ FAILURES = "/distrib/failures/"
 ALERTS, LOST = "/distrib/alerts/", "/distrib/lost/"
 #: How far `[purges] after` has come, and the ids of the broadcasts that it has yet to get.
 FORWARDED, UNFORWARDED = "/distrib/forwarded/", "/distrib/unforwarded/"
+#: A digest of the watched tables' definitions, as an agent last saw them.
+WATCHED = "/distrib/watched/"
 #: Who has paused, resumed, cancelled or retried a command.
 ACTS = "/distrib/acts/"
 #: By a config's digest, its handlers' arguments and its schedules.

@@ -1,0 +1,1 @@
+"""Whole Django pages, tracked."""

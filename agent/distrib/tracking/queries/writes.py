@@ -1,0 +1,84 @@
+"""Lets a caller read its own writes, whose purges take a moment to come back to this node."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+
+from distrib.cache import snapshots
+from distrib.cache.layout import now
+from distrib.cache.snapshots.statements import verb
+from distrib.tracking.explaining import NotUnderstoodError
+from distrib.tracking.queries.source import KnownTables, Source, sources
+from distrib.tracking.tags import WATCHED, bulk_tag
+
+_WORD = re.compile(r'"([^"]+)"|(\w+)')
+_ALL = frozenset([WATCHED])
+_LONGEST_READ = 16_000
+
+
+class Write(snapshots.Snapshot):
+    """Until its purge has come back, its caller gets no hit that has one of its tags."""
+
+    def __init__(self, source: Source, tags: frozenset[str], lasts: Callable[[], bool]) -> None:
+        self.source, self.tags, self._lasts = source, tags, lasts
+        self._ended_at = now()
+
+    def stamp(self) -> None:
+        self._ended_at = now()
+        snapshots.claim(self)
+
+    def is_open(self) -> bool:
+        return self._lasts() and (self.source.lease_start() or 0) <= self._ended_at
+
+    def basis(self) -> None:
+        return None
+
+
+def _always() -> bool:
+    return True
+
+
+def note_write(sql: object, lasts: Callable[[], bool] = _always) -> bool:
+    """Call it after the statement. Returns whether that may have changed a watched table."""
+    is_watched = False
+    for source in list(sources.values()):
+        with suppress(NotUnderstoodError):  # then nothing is cached either
+            source.origin()
+            if tags := _changed(sql, source.known()):
+                is_watched = True
+                same = (it for it in _open_writes(source) if it.tags == tags)
+                write = next(same, None) or Write(source, tags, lasts)
+                write.stamp()
+                snapshots.at_commit(write.stamp)
+    return is_watched
+
+
+def _changed(sql: object, known: KnownTables | None) -> frozenset[str]:
+    """Each value that it may have made stale has one of these tags."""
+    if known and isinstance(sql, str) and len(sql) < _LONGEST_READ:
+        return _changed_by_text(sql, known)
+    return _ALL
+
+
+@lru_cache(256)
+def _changed_by_text(sql: str, known: KnownTables) -> frozenset[str]:
+    names = {name for it in _WORD.findall(sql) for name in (it[0], it[1].lower())}
+    if verb(sql) not in ("insert", "update", "delete") or ";" in sql.rstrip("; \n"):
+        return _ALL
+    if names & known.catalog.spreading or names & known.catalog.user_functions:
+        return _ALL
+    return frozenset(tag for it in names & known.watched for tag in (it, bulk_tag(it)))
+
+
+def _open_writes(source: Source) -> list[Write]:
+    return [it for it in snapshots.claimed() if isinstance(it, Write) and it.source is source]
+
+
+def written_tags() -> set[str]:
+    """The caller may get no tracked value that has one of these."""
+    tags: set[str] = set()
+    for it in snapshots.claimed():
+        if isinstance(it, Write):
+            tags |= it.tags
+    return tags

@@ -1,0 +1,1 @@
+"""Watched tables: their triggers, and what PostgreSQL's catalog says of them."""

@@ -1,0 +1,45 @@
+"""Keeps ORM objects out of a shared value. One would load more rows, and keep them untracked."""
+
+import io
+import pickle
+import sys
+from typing import Any, NamedTuple
+
+from distrib.cache.inputs import PLAIN, reusable
+from distrib.tracking.queries.reading import Reading
+
+
+class _Pickled(NamedTuple):
+    data: bytes
+
+
+class _OrmFinder(pickle.Pickler):
+    has_found = False
+
+    def reducer_override(self, it: Any) -> Any:
+        self.has_found = self.has_found or holds_orm_object(it)
+        return NotImplemented
+
+
+def holds_orm_object(it: Any) -> bool:
+    if type(it) in (tuple, frozenset, list):
+        return any(map(holds_orm_object, it))
+    kind, models = it.__class__, sys.modules.get("django.db.models")
+    is_djangos = models and issubclass(kind, models.Model | models.QuerySet)
+    return bool(is_djangos) or hasattr(kind, "_sa_class_manager")
+
+
+def packed(value: Any, reading: Reading) -> Any:
+    if type(value := reusable(value)) in PLAIN or reading.why:
+        return value
+    finder = _OrmFinder(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    try:
+        finder.dump(value)  # which also runs the querysets in it
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+        reading.doubt(f"its value cannot be pickled, and may hide a query: {error}")
+        return value
+    return _Pickled(file.getvalue()) if finder.has_found else value
+
+
+def unpacked(value: Any) -> Any:
+    return pickle.loads(value.data) if type(value) is _Pickled else value
