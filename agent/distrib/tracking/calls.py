@@ -13,7 +13,7 @@ from distrib.cache.entries import MISSING
 from distrib.cache.locking import lock
 from distrib.common.grammar import Tags
 from distrib.tracking.explaining import NOT_KEPT, Explanation, listeners, tell, warn_once
-from distrib.tracking.queries.reading import Reading
+from distrib.tracking.queries.reading import TrackedRun
 from distrib.tracking.queries.source import source_for
 from distrib.tracking.queries.writes import written_tags
 from distrib.tracking.values import holds_orm_object, packed, unpacked
@@ -38,7 +38,7 @@ class TrackedCalls:
         return functools.wraps(function)(awaiting if is_async else plain)
 
     def get_or_set(self, key: Hashable, compute: Callable[[], Any], tags: Tags) -> Any:
-        name, written, readings = (TRACKED, key), written_tags(), list[Reading]()
+        name, written, readings = (TRACKED, key), written_tags(), list[TrackedRun]()
         if (found := self._find(name, tags, written)) is MISSING:
 
             def read() -> Any:
@@ -51,7 +51,7 @@ class TrackedCalls:
     async def aget_or_set(
         self, key: Hashable, compute: Callable[[], Awaitable[Any]], tags: Tags
     ) -> Any:
-        name, written, readings = (TRACKED, key), written_tags(), list[Reading]()
+        name, written, readings = (TRACKED, key), written_tags(), list[TrackedRun]()
         if (found := self._find(name, tags, written)) is MISSING:
 
             async def read() -> Any:
@@ -70,8 +70,8 @@ class TrackedCalls:
             return self._cache._find(name, tags, MISSING) if is_usable else MISSING
 
     @contextmanager
-    def _reading(self, compute: Any, readings: list[Reading]) -> Iterator[Reading]:
-        with Reading(self._source, self._cache._table.ttl < math.inf) as reading:
+    def _reading(self, compute: Any, readings: list[TrackedRun]) -> Iterator[TrackedRun]:
+        with TrackedRun(self._source, self._cache._table.ttl < math.inf) as reading:
             readings.append(reading)
             if isinstance(compute, functools.partial) and holds_orm_object(
                 [*compute.args, *compute.keywords.values()]
@@ -79,7 +79,7 @@ class TrackedCalls:
                 reading.doubt("it was given an ORM object, which it did not read: pass its id")
             yield reading
 
-    def _finish(self, name: Hashable, compute: Any, found: Any, readings: list[Reading]) -> Any:
+    def _finish(self, name: Hashable, compute: Any, found: Any, readings: list[TrackedRun]) -> Any:
         why = readings[0].why if readings else None
         if why or listeners():
             function = getattr(compute, "func", compute)
@@ -90,7 +90,7 @@ class TrackedCalls:
         return unpacked(found)
 
     def _explanation(
-        self, name: Hashable, title: str, found: Any, readings: list[Reading]
+        self, name: Hashable, title: str, found: Any, readings: list[TrackedRun]
     ) -> Explanation:
         entry = self._cache._entries.get(name)
         tags = entry.basis.tags if entry else frozenset()

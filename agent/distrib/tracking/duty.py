@@ -24,7 +24,7 @@ from distrib.registry.sql.connections.link import Step
 from distrib.registry.sql.purges import PurgeRow
 from distrib.registry.sql.statements import Statement
 from distrib.registry.store import Draft
-from distrib.tracking.origin import DATABASE, Origin, remove_origin, write_origin
+from distrib.tracking.origin import DATABASE, DatabaseOrigin, remove_origin, write_origin
 from distrib.tracking.tables import catalog
 from distrib.tracking.tables.definitions import FUNCTION_PREFIX, PURGES_SCHEMA
 from distrib.tracking.tags import WATCHED
@@ -89,7 +89,7 @@ class TableWatch(Part):
         if schema:
             self._look_at_catalog()  # first, so that its purge ends no value on a new set-up
             for it in self._files:
-                write_origin(it, Origin(database.decode(), schema.decode(), self._sql.name))
+                write_origin(it, DatabaseOrigin(database.decode(), schema.decode(), self._sql.name))
             self._is_on_duty = True
 
     def on_heartbeat(self) -> None:

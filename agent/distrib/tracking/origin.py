@@ -19,7 +19,7 @@ DATABASE = (
 )
 
 
-class Origin(Struct, frozen=True):
+class DatabaseOrigin(Struct, frozen=True):
     database: str
     #: Where the table of purges is.
     schema: str
@@ -30,14 +30,14 @@ def _beside(memory_file: str | Path) -> Path:
     return Path(f"{memory_file}.database")
 
 
-def read_origin(memory_file: str) -> Origin | None:
+def read_origin(memory_file: str) -> DatabaseOrigin | None:
     try:
-        return msgspec.json.decode(_beside(memory_file).read_bytes(), type=Origin)
+        return msgspec.json.decode(_beside(memory_file).read_bytes(), type=DatabaseOrigin)
     except (OSError, ValueError):
         return None
 
 
-def write_origin(memory_file: Path, origin: Origin) -> None:
+def write_origin(memory_file: Path, origin: DatabaseOrigin) -> None:
     memory_file.parent.mkdir(parents=True, exist_ok=True)
     fd, draft = tempfile.mkstemp(prefix=f".{memory_file.name}.", dir=memory_file.parent)
     try:

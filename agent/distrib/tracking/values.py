@@ -6,7 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from distrib.cache.inputs import PLAIN, reusable
-from distrib.tracking.queries.reading import Reading
+from distrib.tracking.queries.reading import TrackedRun
 
 
 class _Pickled(NamedTuple):
@@ -29,7 +29,7 @@ def holds_orm_object(it: Any) -> bool:
     return bool(is_djangos) or hasattr(kind, "_sa_class_manager")
 
 
-def packed(value: Any, reading: Reading) -> Any:
+def packed(value: Any, reading: TrackedRun) -> Any:
     if type(value := reusable(value)) in PLAIN or reading.why:
         return value
     finder = _OrmFinder(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)

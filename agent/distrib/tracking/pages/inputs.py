@@ -21,7 +21,7 @@ _ABSENT = object()
 _PARTS = "META", "COOKIES", "scope"
 
 
-class Signature(NamedTuple):
+class InputNames(NamedTuple):
     """The names that were read, in each of `_PARTS`."""
 
     meta: tuple[str, ...]
@@ -129,12 +129,12 @@ class Inputs:
         else:
             request.environ = request.META
 
-    def signature(self, vary: str) -> Signature:
+    def signature(self, vary: str) -> InputNames:
         meta, cookies, scope = self._copies
         # Sessions add `Vary: Cookie`, but it is known which cookies were read.
         varied = {HttpHeaders.to_wsgi_name(it) for it in cc_delim_re.split(vary) if it}
         names = (meta.names | (varied - {"HTTP_COOKIE"})) - set(_ADDRESS)
-        return Signature(*(tuple(sorted(it)) for it in (names, cookies.names, scope.names)))
+        return InputNames(*(tuple(sorted(it)) for it in (names, cookies.names, scope.names)))
 
     def doubt(self) -> str | None:
         for part, copy in zip(_PARTS, self._copies, strict=True):

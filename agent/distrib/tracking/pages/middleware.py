@@ -20,8 +20,8 @@ from distrib.errors import UsageError
 from distrib.tracking.explaining import NOT_KEPT, Explanation, Outcome, listeners, tell, warn_once
 from distrib.tracking.pages import rules
 from distrib.tracking.pages.headers import UNKNOWN_TAGS, add_tags, set_status
-from distrib.tracking.pages.inputs import Inputs, Signature, address_of
-from distrib.tracking.queries.reading import USUAL_TTL, Reading
+from distrib.tracking.pages.inputs import InputNames, Inputs, address_of
+from distrib.tracking.queries.reading import USUAL_TTL, TrackedRun
 from distrib.tracking.queries.source import source_for
 
 _DEFAULTS = {"MAX_BYTES": 32 * 2**20, "TTL": USUAL_TTL, "PATH": None, "LAG": 60}
@@ -30,7 +30,7 @@ _MOST_SIGNATURES = 16
 _ENTRY_BYTES, _TAG_BYTES = 2000, 250
 
 
-class Page(NamedTuple):
+class StoredPage(NamedTuple):
     content: bytes
     headers: dict[str, str]
     tags: frozenset[str]
@@ -62,9 +62,9 @@ class PageTable:
         self.entries.max_bytes = most
         self.source = source_for(self.cache)
         #: The newest first. A site's pages have few of them.
-        self.signatures: tuple[Signature, ...] = ()
+        self.signatures: tuple[InputNames, ...] = ()
 
-    def find(self, address: Hashable, request: Any) -> Page | None:
+    def find(self, address: Hashable, request: Any) -> StoredPage | None:
         """A page that read only values which this request has too would be made again the same."""
         for it in self.signatures:
             if (key := (address, it, it.values_in(request))) in self.entries.entries and (
@@ -73,7 +73,7 @@ class PageTable:
                 return page  # type: ignore[no-any-return]
         return None
 
-    def remember(self, signature: Signature) -> None:
+    def remember(self, signature: InputNames) -> None:
         others = (it for it in self.signatures if it != signature)
         self.signatures = (signature, *others)[:_MOST_SIGNATURES]
 
@@ -86,7 +86,7 @@ class Rendering:
         self._paths = {quote(it, errors="replace") for it in (request.path, request.path_info)}
         with lock:
             self._frame = pages.entries.begin(Trail())
-        self._inputs, self._reading = Inputs(request), Reading(pages.source, has_ttl=True)
+        self._inputs, self._reading = Inputs(request), TrackedRun(pages.source, has_ttl=True)
 
     def __enter__(self) -> None:
         self._frame.trail.__enter__()
@@ -118,7 +118,7 @@ class Rendering:
         pages, frame = self._pages, self._frame
         signature = self._inputs.signature(response.get("Vary", ""))
         key = self._address, signature, signature.values_in(self._inputs)
-        page = Page(response.content, dict(response.items()), basis.tags)
+        page = StoredPage(response.content, dict(response.items()), basis.tags)
         size = len(page.content) + len(repr((key, page.headers)))
         size += _ENTRY_BYTES + _TAG_BYTES * len(basis.tags)
         if size > pages.entries.max_bytes:
@@ -179,7 +179,7 @@ class PageCacheMiddleware:
         return response
 
 
-def _served(request: Any, page: Page) -> Any:
+def _served(request: Any, page: StoredPage) -> Any:
     response = HttpResponse(page.content, headers=page.headers)
     _report(request, response, "hit", None, page.tags)
     return response

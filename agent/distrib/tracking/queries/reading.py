@@ -10,7 +10,7 @@ from distrib.cache.snapshots.statements import verb
 from distrib.cache.trails import pass_on
 from distrib.tracking.explaining import NotUnderstoodError
 from distrib.tracking.queries.reads import parse, tags_of
-from distrib.tracking.queries.source import AppConnection, KnownTables, Source
+from distrib.tracking.queries.source import AppConnection, DatabaseSource, KnownTables
 from distrib.tracking.tags import WATCHED, bulk_tag
 
 #: In seconds. A value may depend on the time, which no purge tells of.
@@ -19,17 +19,17 @@ USUAL_TTL = 600
 _MOST_ROW_TAGS = 1000
 _QUERIES, _NO_READS = {"select", "with", "values"}, {"savepoint", "release", "rollback"}
 
-_current: ContextVar["Reading | None"] = ContextVar("distrib_reading", default=None)
+_current: ContextVar["TrackedRun | None"] = ContextVar("distrib_reading", default=None)
 
 
-def current_reading() -> "Reading | None":
+def current_reading() -> "TrackedRun | None":
     """None too once it is in doubt, since nothing more needs to be known of it."""
     reading = _current.get()
     return reading if reading and reading.is_open and not reading.why else None
 
 
-class Reading:
-    def __init__(self, source: Source, has_ttl: bool) -> None:
+class TrackedRun:
+    def __init__(self, source: DatabaseSource, has_ttl: bool) -> None:
         self._source, self._has_ttl = source, has_ttl
         self.is_open = False
         #: Why its value must not be cached.

@@ -5,10 +5,10 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from distrib.cache.snapshots.libraries import before
-from distrib.tracking.queries.reading import Reading, current_reading
+from distrib.tracking.queries.reading import TrackedRun, current_reading
 
 
-def _earlier_objects(reading: Reading, session: Session) -> set[object]:
+def _earlier_objects(reading: TrackedRun, session: Session) -> set[object]:
     if session not in reading.earlier_objects:
         keys = reading.earlier_objects[session] = set()
         for state in session.identity_map.all_states():

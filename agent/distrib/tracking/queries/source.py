@@ -13,7 +13,7 @@ from distrib.cache.process import process
 from distrib.cache.snapshots.libraries import import_after
 from distrib.cache.trails import pass_on
 from distrib.tracking.explaining import NotUnderstoodError
-from distrib.tracking.origin import DATABASE, Origin, read_origin
+from distrib.tracking.origin import DATABASE, DatabaseOrigin, read_origin
 from distrib.tracking.tables import catalog
 from distrib.tracking.tables.definitions import Destination, KeyKind
 from distrib.tracking.tags import WATCHED
@@ -43,9 +43,9 @@ class AppConnection(NamedTuple):
 
 
 class KnownTables:
-    def __init__(self, origin: Origin, described: str) -> None:
+    def __init__(self, origin: DatabaseOrigin, described: str) -> None:
         self.origin = origin
-        self.catalog = msgspec.json.decode(described, type=catalog.Catalog)
+        self.catalog = msgspec.json.decode(described, type=catalog.DatabaseCatalog)
         ours = Destination(origin.schema, origin.register)
         self._doubts = {it.name: it.ambiguity or it.fault(ours) for it in self.catalog.tables}
         self._keys = {it.name: it.keys(ours) for it in self.catalog.tables}
@@ -57,7 +57,7 @@ class KnownTables:
         return self._keys[table]
 
 
-class Source:
+class DatabaseSource:
     def __init__(self, path: str | None) -> None:
         self._path = path
         #: The catalog is a cached value like any other, and ends with a purge of `WATCHED`.
@@ -75,7 +75,7 @@ class Source:
             entry = self._cache._table.find(KnownTables)
             return entry.value if entry else None
 
-    def origin(self) -> Origin:
+    def origin(self) -> DatabaseOrigin:
         path = self._path or default_path()
         if self.lease_start() is None:
             raise NotUnderstoodError(f"no agent vouches for {path}")
@@ -85,7 +85,7 @@ class Source:
             )
         return origin
 
-    def meet(self, connection: AppConnection, origin: Origin) -> tuple[KnownTables, bool]:
+    def meet(self, connection: AppConnection, origin: DatabaseOrigin) -> tuple[KnownTables, bool]:
         """For a computation's first query on it. Also returns whether it leads to the primary."""
         if _PROBE not in connection.notes:
             connection.notes[_PROBE] = connection.ask(_PROBE)
@@ -106,12 +106,12 @@ class Source:
 
 
 #: By the path that caches were given.
-sources: dict[str | None, Source] = {}
+sources: dict[str | None, DatabaseSource] = {}
 
 
-def source_for(cache: Cache) -> Source:
+def source_for(cache: Cache) -> DatabaseSource:
     if not sources:
         import_after("django.db.backends.base.base", f"{__package__}.django_hooks")
         import_after("sqlalchemy", f"{__package__}.sqlalchemy_hooks")
         import_after("sqlalchemy.orm", f"{__package__}.session_hooks")
-    return sources.get(cache._path) or sources.setdefault(cache._path, Source(cache._path))
+    return sources.get(cache._path) or sources.setdefault(cache._path, DatabaseSource(cache._path))

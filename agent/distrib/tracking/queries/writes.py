@@ -9,7 +9,7 @@ from distrib.cache import snapshots
 from distrib.cache.layout import now
 from distrib.cache.snapshots.statements import verb
 from distrib.tracking.explaining import NotUnderstoodError
-from distrib.tracking.queries.source import KnownTables, Source, sources
+from distrib.tracking.queries.source import DatabaseSource, KnownTables, sources
 from distrib.tracking.tags import WATCHED, bulk_tag
 
 _WORD = re.compile(r'"([^"]+)"|(\w+)')
@@ -20,7 +20,9 @@ _LONGEST_READ = 16_000
 class Write(snapshots.Snapshot):
     """Until its purge has come back, its caller gets no hit that has one of its tags."""
 
-    def __init__(self, source: Source, tags: frozenset[str], lasts: Callable[[], bool]) -> None:
+    def __init__(
+        self, source: DatabaseSource, tags: frozenset[str], lasts: Callable[[], bool]
+    ) -> None:
         self.source, self.tags, self._lasts = source, tags, lasts
         self._ended_at = now()
 
@@ -71,7 +73,7 @@ def _changed_by_text(sql: str, known: KnownTables) -> frozenset[str]:
     return frozenset(tag for it in names & known.watched for tag in (it, bulk_tag(it)))
 
 
-def _open_writes(source: Source) -> list[Write]:
+def _open_writes(source: DatabaseSource) -> list[Write]:
     return [it for it in snapshots.claimed() if isinstance(it, Write) and it.source is source]
 
 

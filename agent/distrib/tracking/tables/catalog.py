@@ -6,7 +6,7 @@ from distrib.tracking.tables.definitions import (
     IS_OURS,
     IS_USERS_SCHEMA,
     OUR_TRIGGERS,
-    Table,
+    TableDefinition,
     tables_query,
 )
 
@@ -61,11 +61,11 @@ SELECT json_build_object(
 )::text"""
 
 
-class Catalog(Struct):
+class DatabaseCatalog(Struct):
     """Any change to it purges all tracked values."""
 
     #: Those with a trigger of any fleet's.
-    tables: list[Table]
+    tables: list[TableDefinition]
     #: The functions that may read a table, or give another result each time.
     functions: frozenset[str]
     user_functions: frozenset[str]

@@ -28,7 +28,7 @@ OUR_TRIGGERS = (
 
 
 def tables_query(condition: str) -> str:
-    """A JSON list of `Table`. The condition is on `c`, a row of pg_class."""
+    """A JSON list of `TableDefinition`. The condition is on `c`, a row of pg_class."""
     return f"""
 SELECT coalesce(json_agg(json_build_object(
   'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
@@ -87,7 +87,7 @@ class Trigger(Struct):
         return b64decode(self.packed).decode(errors="replace").split("\0")[:-1]
 
 
-class Table(Struct):
+class TableDefinition(Struct):
     schema: str
     name: str
     kind: str

@@ -8,7 +8,7 @@ from distrib.tracking.tables.definitions import (
     VERSION,
     Destination,
     KeyKind,
-    Table,
+    TableDefinition,
 )
 from distrib.tracking.tags import ANY_WRITE, MOST_ROWS, UUID_DIGITS, WATCHED
 
@@ -41,7 +41,7 @@ def _tag_ending(column: str, kind: KeyKind) -> str:
     return f"'.{column}=' || {value}"
 
 
-def _body(table: Table, destination: Destination) -> str:
+def _body(table: TableDefinition, destination: Destination) -> str:
     endings = ", ".join(_tag_ending(*it) for it in table.possible_keys.items()) or "NULL::text"
     purges = quoted(destination.schema, "distrib_purges")
 
@@ -89,18 +89,18 @@ END
 """
 
 
-def _function_name(table: Table, destination: Destination) -> str:
+def _function_name(table: TableDefinition, destination: Destination) -> str:
     """Named for its text, so that the name tells whether a trigger is up to date."""
     text = table.full_name, destination.register, _body(table, destination)
     return FUNCTION_PREFIX + _digest(*text)
 
 
-def is_current(table: Table, destination: Destination) -> bool:
+def is_current(table: TableDefinition, destination: Destination) -> bool:
     functions = {it.function for it in table.triggers_for(destination)}
     return not table.fault(destination) and functions == {_function_name(table, destination)}
 
 
-def watching(table: Table, destination: Destination) -> list[str]:
+def watching(table: TableDefinition, destination: Destination) -> list[str]:
     """For one transaction. No trigger names a column, so none stands in a migration's way."""
     body, target = _body(table, destination), quoted(table.schema, table.name)
     function = quoted(destination.schema, _function_name(table, destination))
@@ -124,11 +124,11 @@ def watching(table: Table, destination: Destination) -> list[str]:
     ]
 
 
-def unwatching(table: Table, destination: Destination) -> list[str]:
+def unwatching(table: TableDefinition, destination: Destination) -> list[str]:
     return [*_dropping(table, destination), _purging(destination)]
 
 
-def _dropping(table: Table, destination: Destination) -> list[str]:
+def _dropping(table: TableDefinition, destination: Destination) -> list[str]:
     target = quoted(table.schema, table.name)
     return [f"DROP TRIGGER {quoted(it.name)} ON {target}" for it in table.triggers_for(destination)]
 

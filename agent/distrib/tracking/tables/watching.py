@@ -19,7 +19,7 @@ from distrib.tracking.tables.definitions import (
     IS_USERS_SCHEMA,
     PURGES_SCHEMA,
     Destination,
-    Table,
+    TableDefinition,
     tables_query,
 )
 
@@ -57,9 +57,9 @@ class WatchedTables:
             raise SetupError(f"{address} has no table for purges: run `distrib migrate`")
         self.destination = Destination(schema, register)
 
-    def all(self) -> list[Table]:
+    def all(self) -> list[TableDefinition]:
         query = tables_query(f"c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {IS_USERS_SCHEMA}")
-        return msgspec.convert(self._connection.execute(query).fetchone()[0], list[Table])
+        return msgspec.convert(self._connection.execute(query).fetchone()[0], list[TableDefinition])
 
     def states(self) -> list[TableState]:
         """Of the watched tables."""
@@ -75,7 +75,9 @@ class WatchedTables:
             if it.triggers_for(ours)
         ]
 
-    def pick(self, patterns: Sequence[str], is_removal: bool) -> tuple[list[Table], list[Table]]:
+    def pick(
+        self, patterns: Sequence[str], is_removal: bool
+    ) -> tuple[list[TableDefinition], list[TableDefinition]]:
         """The tables to change, and those that a glob passes over."""
         tables, picked = self.all(), {}
         for pattern in patterns:
@@ -92,7 +94,7 @@ class WatchedTables:
         passed = [it for it in picked.values() if it.refusal]
         return [it for it in picked.values() if not it.refusal], passed
 
-    def statements(self, table: Table, is_removal: bool) -> list[str]:
+    def statements(self, table: TableDefinition, is_removal: bool) -> list[str]:
         """For one transaction. None if the table needs no change."""
         if is_removal:
             return [_LOCK_TIMEOUT, *triggers.unwatching(table, self.destination)]
@@ -100,12 +102,14 @@ class WatchedTables:
             return []
         return [_LOCK_TIMEOUT, *triggers.watching(table, self.destination)]
 
-    def script(self, tables: Sequence[Table], is_removal: bool) -> str:
+    def script(self, tables: Sequence[TableDefinition], is_removal: bool) -> str:
         changes = filter(None, (self.statements(it, is_removal) for it in tables))
         blocks = [*(["BEGIN", *it, "COMMIT"] for it in changes), [triggers.TIDYING]]
         return "\n".join("".join(f"{it};\n" for it in block) for block in blocks)
 
-    def change(self, tables: Sequence[Table], is_removal: bool, wait: float) -> list[Table]:
+    def change(
+        self, tables: Sequence[TableDefinition], is_removal: bool, wait: float
+    ) -> list[TableDefinition]:
         """Returns the tables that were still busy after `wait` seconds."""
         until = time.monotonic() + wait
         while True:
@@ -115,7 +119,7 @@ class WatchedTables:
                 return tables
             time.sleep(_PAUSE)
 
-    def _try(self, table: Table, statements: list[str]) -> bool:
+    def _try(self, table: TableDefinition, statements: list[str]) -> bool:
         import psycopg
 
         try:
@@ -134,7 +138,7 @@ class WatchedTables:
         return True
 
 
-def _matches(table: Table, pattern: str) -> bool:
+def _matches(table: TableDefinition, pattern: str) -> bool:
     name = table.full_name if "." in pattern else table.name
     return pattern in (table.name, table.full_name) or fnmatchcase(name, pattern)
 
