@@ -1,0 +1,1 @@
+"""Tracked pages and watched tables. The package is also the Django app of their site."""
