@@ -1,39 +1,57 @@
 """The headers that tell proxies what a page depends on, and people what became of it."""
 
+import logging
 import re
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 from django.conf import settings
 
-from distrib.common.grammar import words
+from distrib.common.grammar import TAG_HEADERS, words
 from distrib.tracking.explaining import Outcome
 from distrib.tracking.tags import ANY_WRITE, WATCHED, widened
 
 #: For a page whose reads are not all known.
 UNKNOWN_TAGS = frozenset([ANY_WRITE, WATCHED])
-#: nginx has 4 KiB for all of a response's headers, by default.
-_MOST_BYTES = 2000
+#: By default nginx has 4 KiB for all of a response's headers and its URL, or it answers 502.
+_MOST_TAG_BYTES, _MOST_HEADER_BYTES = 2000, 3400
 _IS_PRINTABLE = re.compile(r"[!-~]+").fullmatch
 #: In the terms of RFC 9211.
 _STATUS = {"hit": "hit", "stored": "fwd=miss; stored", "uncached": "fwd=bypass"}
 
 
-def add_tags(response: Any, tags: Collection[str], tables: Collection[str]) -> None:
+def own_tags(response: Any) -> list[str]:
+    return [it for header in TAG_HEADERS for it in words(response.get(header, ""))]
+
+
+def add_tags(request: Any, response: Any, tags: Collection[str], tables: Collection[str]) -> None:
     """Where they do not fit, wider tags stand for those of these watched tables."""
-    given = words(response.get("Cache-Tag", ""))
-    names = {it for tag in tags for it in words(tag) if _IS_PRINTABLE(it)}
-    if _is_long(names) or ANY_WRITE in names:
+    names = {it for tag in tags for it in words(tag) if _IS_PRINTABLE(it)} - {*own_tags(response)}
+    taken = len(response.serialize_headers()) + len(response.cookies.output())
+    room = min(_MOST_TAG_BYTES, _MOST_HEADER_BYTES - taken - len(request.get_full_path()))
+    if _length(names) > room or ANY_WRITE in names:
         read = {table for it in names if (table := widened(it)) in tables}
         others = {it for it in names if widened(it) not in read}
         names = others | read
-        if _is_long(names) or ANY_WRITE in names:
+        if _length(names) > room or ANY_WRITE in names:
             names = others | UNKNOWN_TAGS
-    response["Cache-Tag"] = ",".join(dict.fromkeys([*given, *sorted(names)]))
+        if _length(names) > room and names != UNKNOWN_TAGS:
+            _warn_of_lost_tags()
+            names = set(UNKNOWN_TAGS)
+    response["Cache-Tag"] = ",".join([*words(response.get("Cache-Tag", "")), *sorted(names)])
 
 
-def _is_long(names: Collection[str]) -> bool:
-    return sum(map(len, names)) + len(names) > _MOST_BYTES
+def _length(names: Collection[str]) -> int:
+    return sum(map(len, names)) + len(names)
+
+
+@cache
+def _warn_of_lost_tags() -> None:
+    logging.getLogger("distrib.tracking").warning(
+        "the tags of the values in a page do not fit in its Cache-Tag, so their purges do not "
+        "reach that page in a proxy. Give the page a tag of its own"
+    )
 
 
 def set_status(response: Any, outcome: Outcome, why: str | None) -> None:

@@ -4,7 +4,8 @@
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable
+from functools import cached_property
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from django.conf import settings
 from django.http.request import HttpHeaders
 from django.middleware.common import CommonMiddleware
 from django.middleware.csrf import CsrfViewMiddleware
-from django.utils.cache import cc_delim_re
+
+from distrib.common.grammar import words
 
 #: They are in every page's key. The content type's charset decides how the query is decoded.
-_ADDRESS = "HTTP_HOST", "QUERY_STRING", "CONTENT_TYPE"
+_ADDRESS = "HTTP_HOST", "SCRIPT_NAME", "QUERY_STRING", "CONTENT_TYPE"
 _SIMPLE = str, bytes, int, bool, type(None)
 _ABSENT = object()
 _PARTS = "META", "COOKIES", "scope"
@@ -56,7 +58,7 @@ class Recorded(dict[str, Any]):
 
 def _noting_name(method: Callable[..., Any]) -> Callable[..., Any]:
     def read(self: Recorded, name: str, *default: Any) -> Any:
-        if name not in self.names and sys._getframe(1).f_code not in self._harmless:
+        if isinstance(name, str) and sys._getframe(1).f_code not in self._harmless:
             self.names.add(name)
         return method(self, name, *default)
 
@@ -71,7 +73,7 @@ def _noting_all(method: Callable[..., Any]) -> Callable[..., Any]:
     return read
 
 
-for _name in "__getitem__", "__contains__", "get", "pop", "setdefault":
+for _name in "__getitem__", "__delitem__", "__contains__", "get", "pop", "setdefault":
     setattr(Recorded, _name, _noting_name(getattr(dict, _name)))
 for _name in (
     *("keys", "values", "items", "copy", "popitem", "__iter__", "__reversed__", "__len__"),
@@ -80,28 +82,21 @@ for _name in (
     setattr(Recorded, _name, _noting_all(getattr(dict, _name)))
 
 
-class RecordedHeaders(Mapping[str, str]):
+class RecordedHeaders(HttpHeaders):  # type: ignore[misc]
     """Django's own reads all of META when it is made."""
 
     def __init__(self, meta: Recorded) -> None:
         self._meta = meta
 
-    def __getitem__(self, name: str) -> str:
-        return self._meta[HttpHeaders.to_wsgi_name(name)]  # type: ignore[no-any-return]
+    def __getitem__(self, name: str) -> Any:
+        if "_store" in vars(self):  # a site may have changed it
+            return super().__getitem__(name)
+        return self._meta[self.to_wsgi_name(name)]
 
-    def __iter__(self) -> Iterator[str]:
-        yield from HttpHeaders(self._meta)
-
-    def __len__(self) -> int:
-        return len(HttpHeaders(self._meta))
-
-    def __repr__(self) -> str:
-        return repr(HttpHeaders(self._meta))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(HttpHeaders(self._meta), name)
+    @cached_property
+    def _store(self) -> Any:
+        """All of Django's other methods go through it."""
+        return HttpHeaders(self._meta)._store
 
 
 def _harmless_readers() -> set[CodeType]:
@@ -117,10 +112,10 @@ class Inputs:
 
     def __init__(self, request: Any) -> None:
         harmless = _harmless_readers()
-        self._request = request
+        self._servers = request.META
         #: As they were, under the same names, whatever the site does to the copies.
         for part in _PARTS:
-            setattr(self, part, getattr(request, part, {}))
+            setattr(self, part, dict(getattr(request, part, {})))
         self._copies = [Recorded(getattr(self, it), harmless) for it in _PARTS]
         request.META, request.COOKIES, scope = self._copies
         request.headers = RecordedHeaders(request.META)
@@ -132,7 +127,7 @@ class Inputs:
     def signature(self, vary: str) -> InputNames:
         meta, cookies, scope = self._copies
         # Sessions add `Vary: Cookie`, but it is known which cookies were read.
-        varied = {HttpHeaders.to_wsgi_name(it) for it in cc_delim_re.split(vary) if it}
+        varied = {HttpHeaders.to_wsgi_name(it) for it in words(vary)}
         names = (meta.names | (varied - {"HTTP_COOKIE"})) - set(_ADDRESS)
         return InputNames(*(tuple(sorted(it)) for it in (names, cookies.names, scope.names)))
 
@@ -147,4 +142,4 @@ class Inputs:
 
     def finish(self) -> None:
         """A server may log what the site has added, such as REMOTE_USER."""
-        self.META.update(dict.items(self._copies[0]))  # type: ignore[attr-defined]
+        self._servers.update(dict.items(self._copies[0]))

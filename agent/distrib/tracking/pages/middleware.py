@@ -1,6 +1,7 @@
 """`PageCacheMiddleware`: keeps whole pages in this process, for as long as their rows stand."""
 
 import math
+import os
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -13,13 +14,16 @@ from django.utils.module_loading import import_string
 
 from distrib.cache import Cache
 from distrib.cache.basis import Basis, merge
+from distrib.cache.layout import now
 from distrib.cache.locking import lock
 from distrib.cache.trails import Trail
-from distrib.common.grammar import TAG_HEADERS, words
+from distrib.common.durations import parse_duration
+from distrib.django import requests
+from distrib.django.development import is_testing
 from distrib.errors import UsageError
 from distrib.tracking.explaining import NOT_KEPT, Explanation, Outcome, listeners, tell, warn_once
-from distrib.tracking.pages import rules
-from distrib.tracking.pages.headers import UNKNOWN_TAGS, add_tags, set_status
+from distrib.tracking.pages import fragments, rules  # noqa: F401  (fragments only hooks in)
+from distrib.tracking.pages.headers import UNKNOWN_TAGS, add_tags, own_tags, set_status
 from distrib.tracking.pages.inputs import InputNames, Inputs, address_of
 from distrib.tracking.queries.reading import USUAL_TTL, TrackedRun
 from distrib.tracking.queries.source import source_for
@@ -34,6 +38,8 @@ class StoredPage(NamedTuple):
     content: bytes
     headers: dict[str, str]
     tags: frozenset[str]
+    #: When its age was 0, if its headers give it a lifetime that browsers would start anew.
+    born: float | None
 
 
 class PageTable:
@@ -44,20 +50,19 @@ class PageTable:
                 f"DISTRIB_PAGES is a dict with any of {', '.join(_DEFAULTS)}"
             )
         options: dict[str, Any] = _DEFAULTS | given
-        if not isinstance(most := options["MAX_BYTES"], int) or most < 1:
+        if type(most := options["MAX_BYTES"]) is not int or most < 1:
             raise ImproperlyConfigured(
                 f"DISTRIB_PAGES: MAX_BYTES is a number of bytes, not {most!r}"
             )
-        try:
-            self.cache = Cache(
-                "pages",
-                max_entries=most,
-                ttl=options["TTL"],
-                path=options["PATH"],
-                lag=options["LAG"],
-            )
-        except UsageError as error:
-            raise ImproperlyConfigured(f"DISTRIB_PAGES: {error}") from None
+        if not isinstance(path := options["PATH"], str | os.PathLike | None):
+            raise ImproperlyConfigured(f"DISTRIB_PAGES: PATH names a memory file, not {path!r}")
+        for name in "TTL", "LAG":
+            try:
+                options[name] = parse_duration(options[name])
+            except UsageError as error:
+                raise ImproperlyConfigured(f"DISTRIB_PAGES: {name}: {error}") from None
+        ttl, lag = options["TTL"], options["LAG"]
+        self.cache = Cache("pages", max_entries=most, ttl=ttl, path=path, lag=lag)
         self.entries = self.cache._table
         self.entries.max_bytes = most
         self.source = source_for(self.cache)
@@ -84,6 +89,7 @@ class Rendering:
     def __init__(self, pages: PageTable, address: Hashable, request: Any) -> None:
         self._pages, self._address, self._request = pages, address, request
         self._paths = {quote(it, errors="replace") for it in (request.path, request.path_info)}
+        self._paths.update(requests.paths())
         with lock:
             self._frame = pages.entries.begin(Trail())
         self._inputs, self._reading = Inputs(request), TrackedRun(pages.source, has_ttl=True)
@@ -99,32 +105,39 @@ class Rendering:
 
     def finish(self, response: Any) -> None:
         request, reading = self._request, self._reading
-        own = [it for header in TAG_HEADERS for it in words(response.get(header, ""))]
         with lock:
-            basis = self._frame.gather(own)
+            basis = self._frame.gather(own_tags(response))
         is_known = not (reading.why or response.streaming or basis.is_private)
         known = self._pages.source.known()
         tags = basis.tags if is_known else basis.tags | UNKNOWN_TAGS
-        add_tags(response, tags, known.watched if known else ())
+        add_tags(request, response, tags, known.watched if known else ())
         why = rules.against_response(request, response)
         if not why and (why := reading.why or self._inputs.doubt()):
-            match = request.resolver_match
-            warn_once(f"a page of {match.view_name if match else 'a middleware'}", why)
+            self._warn(why)
         why = why or self._keep(response, basis)
         _report(request, response, "uncached" if why else "stored", why, basis.tags)
+
+    def _warn(self, why: str) -> None:
+        if self._frame.view:
+            match = self._request.resolver_match
+            warn_once(f"a page of {match.view_name if match else 'a middleware'}", why)
+        elif not is_testing():  # with no agent, one line stands for all pages
+            warn_once("a page", why)
 
     def _keep(self, response: Any, basis: Basis) -> str | None:
         """Returns why not."""
         pages, frame = self._pages, self._frame
         signature = self._inputs.signature(response.get("Vary", ""))
         key = self._address, signature, signature.values_in(self._inputs)
-        page = StoredPage(response.content, dict(response.items()), basis.tags)
-        size = len(page.content) + len(repr((key, page.headers)))
+        lifetime = rules.lifetime(response)
+        born = None if lifetime is None else now() - rules.seconds(response.get("Age", ""))
+        page = StoredPage(response.content, dict(response.items()), basis.tags, born)
+        size = len(page.content) + len(repr((key, page.headers, self._paths)))
         size += _ENTRY_BYTES + _TAG_BYTES * len(basis.tags)
         if size > pages.entries.max_bytes:
             return "it is larger than MAX_BYTES"
         paths = Basis(frozenset(self._paths), is_from_primary=True)  # for purges by URL
-        expires = frame.began + min(pages.entries.ttl, rules.lifetime(response) or math.inf)
+        expires = frame.began + min(pages.entries.ttl, math.inf if lifetime is None else lifetime)
         with lock:
             basis = merge([basis, paths], basis.file_id)
             if not pages.entries.keep(key, page, frame, basis, expires, size):
@@ -145,11 +158,12 @@ class PageCacheMiddleware:
     sync_capable = async_capable = True
 
     def __init__(self, get_response: Any) -> None:
-        listed = [import_string(it) for it in settings.MIDDLEWARE]
-        if type(self) in listed[1:]:
+        names = settings.MIDDLEWARE
+        if [at for at, it in enumerate(names) if import_string(it) is type(self)] != [0]:
             raise ImproperlyConfigured(
-                "put PageCacheMiddleware first in MIDDLEWARE: it cannot see what the ones before "
-                "it read of a request, such as its tenant or its language"
+                "put PageCacheMiddleware first in MIDDLEWARE, and only there: it cannot see what "
+                "the ones before it read of a request, such as its tenant or its language. "
+                f"MIDDLEWARE starts with {list(names[:2])}"
             )
         self._respond, self._pages = get_response, PageTable()
         self._is_async = iscoroutinefunction(get_response)
@@ -181,12 +195,14 @@ class PageCacheMiddleware:
 
 def _served(request: Any, page: StoredPage) -> Any:
     response = HttpResponse(page.content, headers=page.headers)
+    if page.born is not None:
+        response["Age"] = int(now() - page.born)
     _report(request, response, "hit", None, page.tags)
     return response
 
 
 def _passed(request: Any, response: Any, why: str) -> Any:
     if request.method in ("GET", "HEAD"):  # a proxy may have other rules, and keep it
-        add_tags(response, UNKNOWN_TAGS, ())
+        add_tags(request, response, UNKNOWN_TAGS, ())
     _report(request, response, "uncached", why, frozenset())
     return response

@@ -1,0 +1,1 @@
+"""A Django site with the usual middleware, for the tests of tracked pages."""
