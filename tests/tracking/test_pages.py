@@ -33,7 +33,10 @@ COMMANDS = {
 }
 #: The how-to's site has Django's defaults.
 VARIANTS = {
-    "gunicorn": {"SHOP_PSYCOPG2": 1, "SHOP_SETTINGS": '{"DATABASE": {"ATOMIC_REQUESTS": true}}'},
+    "gunicorn": {
+        "SHOP_PSYCOPG2": 1,
+        "SHOP_SETTINGS": '{"DATABASE": {"ATOMIC_REQUESTS": true, "CONN_MAX_AGE": 60}}',
+    },
     "uvicorn": {
         "SHOP_SETTINGS": json.dumps(
             {"DATABASE": {"OPTIONS": {"server_side_binding": True}}, "CSRF_USE_SESSIONS": True}

@@ -248,16 +248,11 @@ def _normalized(request):
     return chr(ord(request.META["HTTP_X_TENANT"]) - 1)
 
 
-def _by_schema(request):
-    with connection.connection.cursor() as cursor:  # the driver's, as in django-tenants
-        cursor.execute(f"SET search_path = {request.headers['X-Tenant']}")
-    return query("SELECT name FROM settings")
-
-
-def _by_policy(request):
-    with connection.connection.cursor() as cursor:
-        cursor.execute(f"SET shop.tenant = {request.headers['X-Tenant']}")
-    return query("SELECT name FROM guarded")
+def _by_setting(request, setting, table):
+    with connection.cursor() as cursor:  # the driver's, so that the SET is not seen
+        cursor.cursor.execute(f"SET {setting} = {request.headers['X-Tenant']}")
+    connection.close_at = 0  # no later request may get this connection
+    return query(f"SELECT name FROM {table}")
 
 
 def _by_alias(request):
@@ -283,13 +278,12 @@ TENANTS = {
     "headers-store": lambda it: it.headers._store["x-tenant"][1],
     "all-cookies": lambda it: "{tenant}".format(**it.COOKIES),
     "server": _from_server,
-    "schema": _by_schema,
-    "policy": _by_policy,
+    "schema": lambda it: _by_setting(it, "search_path", "settings"),
+    "policy": lambda it: _by_setting(it, "shop.tenant", "guarded"),
     "alias": _by_alias,
 }
 
 
 @view
 def tenant(request):
-    connection.ensure_connection()
     return TENANTS[request.GET["how"]](request)

@@ -31,7 +31,7 @@ from distrib.tracking.queries.source import source_for
 _DEFAULTS = {"MAX_BYTES": 32 * 2**20, "TTL": USUAL_TTL, "PATH": None, "LAG": 60}
 _MOST_SIGNATURES = 16
 #: What an entry and each of its tags take besides their text, in bytes.
-_ENTRY_BYTES, _TAG_BYTES = 2000, 250
+_ENTRY_BYTES, _TAG_BYTES = 2500, 350
 
 
 class StoredPage(NamedTuple):
