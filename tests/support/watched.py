@@ -1,14 +1,14 @@
 """A PostgreSQL database with one agent, for the tests of tracking."""
 
 from contextlib import ExitStack
-from hashlib import sha256
 
 import psycopg
 
 from distrib import Cache, Config
 from distrib.tracking import explain
 from distrib.tracking.queries.source import sources
-from distrib.tracking.tables.catalog import QUERY
+from distrib.tracking.tables.catalog import DIGEST
+from distrib.tracking.tables.definitions import any_watched
 from distrib.tracking.tables.watching import open_tables
 from support.cluster import Cluster
 from support.nodes import catch_up
@@ -58,10 +58,13 @@ class WatchedDatabase:
 
     def notice(self):
         """Waits until the agent has seen the catalog as it is now, and its purge has come back."""
-        digest = sha256(self.run(QUERY)[0][0].encode()).hexdigest()
-        stored = "SELECT FROM distrib_messages WHERE topic = '/distrib/watched/' AND body ~ %s"
-        wait_for(lambda: self.outside.execute(stored, [digest]).rowcount, what="a look")
-        wait_for(self.memory.with_suffix(".database").exists)
+        stored = "SELECT body FROM distrib_messages WHERE topic = '/distrib/watched/'"
+        if self.run(any_watched(self.cluster.fleet.store.name)):
+            ((digest,),) = self.run(DIGEST)
+            wait_for(lambda: self.run(stored) == [(f'"{digest}"',)], what="a look")
+            wait_for(self.memory.with_suffix(".database").exists)
+        else:
+            wait_for(lambda: not self.run(stored), what="a last look")
         self.settle()
 
     def settle(self):
@@ -69,16 +72,20 @@ class WatchedDatabase:
         assert self.cluster.fleet.purge("settle").wait(30).ok
 
     def reset(self):
-        """Drops the test's tables, views, functions and schemas."""
-        for (drop,) in self.run(_DROPS):
-            self.run(drop)
+        empty(self.outside)
         assert self.node.events("unexpected error") == []
 
 
+def empty(connection):
+    """Drops the test's tables, views, functions and schemas."""
+    for (drop,) in connection.execute(_DROPS).fetchall():
+        connection.execute(drop)
+
+
 _DROPS = """
-SELECT format(
-  'DROP %s IF EXISTS %I CASCADE', CASE relkind WHEN 'v' THEN 'VIEW' ELSE 'TABLE' END, relname)
-FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'p', 'v')
+SELECT format('DROP %s IF EXISTS %I CASCADE',
+  CASE relkind WHEN 'v' THEN 'VIEW' WHEN 'm' THEN 'MATERIALIZED VIEW' ELSE 'TABLE' END, relname)
+FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'p', 'v', 'm')
   AND relname !~ '^distrib_'
 UNION ALL SELECT format('DROP FUNCTION IF EXISTS %s CASCADE', oid::regprocedure) FROM pg_proc
   WHERE pronamespace = 'public'::regnamespace

@@ -22,7 +22,9 @@ def check_watched(config: Config) -> Iterator[Finding]:
         else:
             yield note("watch", message, "change that, or run `distrib watch --remove` on them")
     if changed := [it.table for it in states if it.is_outdated and not it.problem]:
-        message = f"the keys of {listed(changed)} have changed, so writes purge more than needed"
+        message = (
+            f"the triggers of {listed(changed)} are out of date, so writes end too many values"
+        )
         yield note("watch", message, "run `distrib watch` on them again")
     if sound := [it.table for it in states if not (it.problem or it.is_outdated)]:
         yield ok("watch", f"triggers see every write to {listed(sound)}")

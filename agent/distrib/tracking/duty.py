@@ -1,14 +1,14 @@
-"""The agent's part in tracking. It does nothing until a table is watched.
+"""The agent's part in tracking. It writes nothing while no table is watched.
 
 An agent with a memory file notes its database beside that. One of them also looks at the catalog in
 each heartbeat: a migration can change what a query returns, or drop a trigger, and fire none.
+The catalog's digest is stored for as long as tracked values may exist.
 """
 
 import math
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from hashlib import sha256
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,35 +18,34 @@ from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.errors import SetupError
 from distrib.fleet.control.leases import Lease
 from distrib.fleet.control.outages import GAP
+from distrib.fleet.model.scopes import Scope
+from distrib.fleet.send.numbering import number
 from distrib.fleet.store import topics
+from distrib.fleet.store.purges import TABLE_SENDER, Pending
 from distrib.handlers.kinds.memory import Memory
 from distrib.registry.sql.connections.link import Step
-from distrib.registry.sql.purges import PurgeRow
+from distrib.registry.sql.purges import ReadRows
 from distrib.registry.sql.statements import Statement
 from distrib.registry.store import Draft
 from distrib.tracking.origin import DATABASE, DatabaseOrigin, remove_origin, write_origin
 from distrib.tracking.tables import catalog
-from distrib.tracking.tables.definitions import FUNCTION_PREFIX, PURGES_SCHEMA
+from distrib.tracking.tables.definitions import PURGES_SCHEMA, any_watched
 from distrib.tracking.tags import WATCHED
 
 #: In heartbeats. `distrib watch` tells the agents at once, but a restore does not.
 _ASK_EVERY = 30
-_CONTENDERS = 10
+_CONTENDERS, _TRIES = 10, 5
 _KEY = "digest"
-_ANY_WATCHED = (
-    f"SELECT 1 FROM pg_catalog.pg_proc WHERE proname > '{FUNCTION_PREFIX}'"
-    f" AND proname < '{FUNCTION_PREFIX}g' LIMIT 1"
-)
 
 
 class TableWatch(Part):
     def __init__(self, pipeline: Pipeline) -> None:
-        self._sql, self._me = pipeline.store.sql, pipeline.me
+        self._store, self._sql, self._me = pipeline.store, pipeline.store.sql, pipeline.me
         self._lease = Lease(pipeline.store, "watching", self._me.incarnation)
         self._files: list[Path] = []
-        #: When to ask whether any table is watched. Once one is, the duty lasts until a reload.
+        #: When to ask whether there is a duty.
         self._ask_at = math.inf
-        self._is_on_duty = False
+        self._is_on_duty = self._was_on_duty = False
         pipeline.on_accept.append(self._note)
 
     @property
@@ -63,48 +62,86 @@ class TableWatch(Part):
     def on_join(self, rewound: bool) -> None:
         """The URL may lead to another database by now."""
         self.close()
+        self._is_on_duty = False
+        self._ask_now()
+
+    def _ask_now(self) -> None:
         is_possible = self._files and self._sql.database.address.kind == "postgres"
-        self._is_on_duty, self._ask_at = False, 0 if is_possible else math.inf
+        self._ask_at = 0 if is_possible else math.inf
 
     def _note(self, runnable: Runnable) -> None:
         scope = runnable.scope
         if runnable.handler.takes_purges and (WATCHED in scope.tags or scope.is_everything):
-            self._ask_at = 0 if self._ask_at < math.inf else math.inf
+            self._ask_now()
 
     def run(self) -> None:
         if time.monotonic() < self.due_at:
             return
-        problem = None
-        try:
-            if self._query(_ANY_WATCHED):
+        with self._ending_on_failure():
+            if not (self._sql.get(topics.WATCHED, _KEY) or self._is_any_watched()):
+                self._end()
+            elif not self._is_on_duty:
                 self._begin()
-        except (SetupError, OSError) as error:
-            problem = f"no tracked value is cached: {error}"
-        self._me.problems.set("watch", problem)
-        later = time.monotonic() + _ASK_EVERY * self._me.settings.heartbeat
-        self._ask_at = math.inf if self._is_on_duty else later
-
-    def _begin(self) -> None:
-        ((database, schema),) = self._query(f"SELECT {DATABASE}, {PURGES_SCHEMA}")
-        if schema:
-            self._look_at_catalog()  # first, so that its purge ends no value on a new set-up
-            for it in self._files:
-                write_origin(it, DatabaseOrigin(database.decode(), schema.decode(), self._sql.name))
-            self._is_on_duty = True
+            else:
+                self._ask_at = math.inf
+            self._me.problems.set("watch", None)
 
     def on_heartbeat(self) -> None:
         if self._is_on_duty and not self.is_stopping:
-            self._look_at_catalog()
+            with self._ending_on_failure():
+                if not self._look_at_catalog():
+                    self._end()
 
-    def _look_at_catalog(self) -> None:
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (SetupError, OSError) as error:
+            self._me.problems.set("watch", f"no tracked value is cached: {error}")
+            self._end()
+
+    def _begin(self) -> None:
+        ((database, schema),) = self._query(f"SELECT {DATABASE}, {PURGES_SCHEMA}")
+        # The look is first, so that its purge ends no value on a new set-up.
+        if not (self._look_at_catalog() and schema):
+            self._end()
+            return
+        for it in self._files:
+            write_origin(it, DatabaseOrigin(database.decode(), schema.decode(), self._sql.name))
+        self._is_on_duty, self._was_on_duty, self._ask_at = True, True, math.inf
+
+    def _end(self) -> None:
+        """Where triggers have been, a restore may be about to bring them back."""
+        self.close()
+        self._is_on_duty = False
+        pause = (1 if self._was_on_duty else _ASK_EVERY) * self._me.settings.heartbeat
+        self._ask_at = time.monotonic() + pause
+        self._lease.release()
+
+    def _look_at_catalog(self) -> bool:
+        """False if it has found that no table is watched."""
         heartbeat = self._me.settings.heartbeat
         if not self._lease.hold(GAP * heartbeat, heartbeat * (self._me.fleet_size // _CONTENDERS)):
-            return
-        with suppress(SetupError):  # without the table of purges, no node has a lease
-            digest = b'"%s"' % sha256(self._query(catalog.QUERY)[0][0]).hexdigest().encode()
-            if not (seen := self._sql.get(topics.WATCHED, _KEY)) or seen.body != digest:
-                self._sql.purges.add([PurgeRow(WATCHED)])
+            return True
+        digest = b'"%s"' % self._query(catalog.DIGEST)[0][0]
+        if (seen := self._sql.get(topics.WATCHED, _KEY)) and seen.body == digest:
+            return True
+        if self._is_any_watched():
+            if self._purge():
                 self._sql.put([Draft([topics.WATCHED], _KEY, digest)])
+            return True
+        if seen and self._purge():
+            self._sql.remove([seen])
+        return False
+
+    def _purge(self) -> bool:
+        """Straight into the log: the change may be that nobody can insert into distrib_purges."""
+        store, retention = self._store, self._me.config.retention
+        purge = Pending(ReadRows([], math.inf), Scope((WATCHED,)), set(), {}, TABLE_SENDER, "")
+        return any(number(store, retention, purge, store.log.head()) for _ in range(_TRIES))
+
+    def _is_any_watched(self) -> bool:
+        return bool(self._query(any_watched(self._sql.name)))
 
     def _query(self, text: str) -> Sequence[Sequence[Any]]:
         return self._sql.database.use(lambda it: it.run([Step(Statement(text), {})]))[0].rows

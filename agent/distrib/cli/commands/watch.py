@@ -1,12 +1,17 @@
 from importlib import import_module
-from typing import Any
 
 import click
 
 from distrib.cli.common import DURATION, common_options, load_config, print_json, print_outcome
 from distrib.cli.output.tables import watched_table
 from distrib.common.text import printable
-from distrib.errors import UsageError
+from distrib.errors import SetupError, UsageError
+
+_BUSY = "a long transaction or a vacuum holds a lock on it. Run this again later"
+_RIGHTS = (
+    "log in as a table's owner, with INSERT on distrib_purges and CREATE on the schema of that, "
+    "or give the output of --sql to an administrator"
+)
 
 
 @click.command("watch")
@@ -42,23 +47,21 @@ def command(
             script = tables.script(picked, remove)
             print_json({"sql": script}) if as_json else click.echo(script, nl=False)
             return 0
-        busy = [it.full_name for it in tables.change(picked, remove, wait)]
-        done = [it.full_name for it in picked if it.full_name not in busy]
+        unchanged = tables.change(picked, remove, wait)
+        done = {it.full_name for it in picked} - {it.table for it in unchanged}
         states = [it for it in tables.states() if it.table in done]
-    _report(done, states, busy, remove, as_json)
-    return 1 if busy else 0
-
-
-def _report(
-    done: list[str], states: list[Any], busy: list[str], remove: bool, as_json: bool
-) -> None:
+    busy = [it.table for it in unchanged if not it.denial]
+    denied = {it.table: it.denial for it in unchanged if it.denial}
+    left = {"busy": busy, "denied": list(denied)}
     if remove:
-        line = f"Stopped watching {', '.join(done)}." if done else "Stopped watching no table."
-        print_outcome(as_json, {"removed": done, "busy": busy}, line)
+        line = f"Stopped watching {', '.join(sorted(done)) or 'no table'}."
+        print_outcome(as_json, {"removed": sorted(done), **left}, line)
     elif as_json:
-        print_json({"watched": states, "busy": busy})
+        print_json({"watched": states, **left})
     elif states:
         click.echo(watched_table(states))
-    for name in busy:
-        why = "a long transaction or a vacuum holds a lock on it. Run this again later"
+    for name, why in (dict.fromkeys(busy, _BUSY) | denied).items():
         click.echo(printable(f"distrib: {name} was not changed: {why}"), err=True)
+    if denied:
+        raise SetupError(_RIGHTS)
+    return 1 if busy else 0

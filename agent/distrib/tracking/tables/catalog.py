@@ -3,10 +3,11 @@
 from msgspec import Struct
 
 from distrib.tracking.tables.definitions import (
-    IS_OURS,
+    CALLS_OURS,
     IS_USERS_SCHEMA,
-    OUR_TRIGGERS,
+    WATCHED_OIDS,
     TableDefinition,
+    relations,
     tables_query,
 )
 
@@ -31,6 +32,13 @@ _IS_OPAQUE = f"""
   ELSE p.prorettype <> 'trigger'::regtype AND (p.provolatile <> 'i' OR p.prokind = 'a'
     OR p.prolang NOT IN (SELECT oid FROM pg_catalog.pg_language WHERE lanname IN ('c', 'internal')))
   END"""
+#: Not a UNION, for which the agent's connection would start parallel workers.
+_SPREADING = f"""SELECT unnest(
+  ARRAY(SELECT ev_class FROM pg_catalog.pg_rewrite)
+  || ARRAY(SELECT confrelid FROM pg_catalog.pg_constraint
+    WHERE confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))
+  || ARRAY(SELECT t.tgrelid FROM pg_catalog.pg_trigger t
+    WHERE NOT t.tgisinternal AND NOT ({CALLS_OURS})))"""
 
 QUERY = f"""
 WITH opaque AS (
@@ -38,7 +46,7 @@ WITH opaque AS (
   FROM pg_catalog.pg_proc p WHERE {_IS_OPAQUE}
 )
 SELECT json_build_object(
-  'tables', ({tables_query(f"c.oid IN (SELECT t.tgrelid FROM {OUR_TRIGGERS})")}),
+  'tables', ({tables_query(WATCHED_OIDS)}),
   'functions', ARRAY(SELECT DISTINCT proname FROM opaque ORDER BY 1),
   'user_functions', ARRAY(SELECT DISTINCT proname FROM opaque WHERE is_users ORDER BY 1),
   'row_functions', ARRAY(SELECT DISTINCT proname FROM opaque
@@ -48,17 +56,11 @@ SELECT json_build_object(
     SELECT oprname FROM pg_catalog.pg_operator JOIN opaque p ON p.oid = oprcode AND is_users
     UNION SELECT t.typname FROM pg_catalog.pg_cast JOIN opaque p ON p.oid = castfunc AND is_users
     JOIN pg_catalog.pg_type t ON t.oid = casttarget ORDER BY 1),
-  'spreading', ARRAY(SELECT DISTINCT c.relname FROM pg_catalog.pg_class c
-    JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace AND {IS_USERS_SCHEMA}
-    WHERE c.oid IN (
-      SELECT ev_class FROM pg_catalog.pg_rewrite
-      UNION SELECT confrelid FROM pg_catalog.pg_constraint
-        WHERE confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')
-      UNION SELECT t.tgrelid FROM pg_catalog.pg_trigger t
-        JOIN pg_catalog.pg_proc p ON p.oid = t.tgfoid AND NOT t.tgisinternal AND NOT {IS_OURS}
-    ) ORDER BY 1),
+  'spreading', ARRAY(
+    SELECT DISTINCT c.relname FROM {relations(_SPREADING)} WHERE {IS_USERS_SCHEMA} ORDER BY 1),
   'enums', (SELECT concat(sum(xmin::text::bigint)) FROM pg_catalog.pg_enum)
 )::text"""
+DIGEST = f"SELECT encode(sha256(convert_to(({QUERY}), 'UTF8')), 'hex')"
 
 
 class DatabaseCatalog(Struct):

@@ -22,13 +22,42 @@ PURGES_SCHEMA = (
 )
 IS_USERS_SCHEMA = "n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'"
 IS_OURS = f"p.proname ~ '^{FUNCTION_PREFIX}'"
-OUR_TRIGGERS = (
-    f"pg_catalog.pg_trigger t JOIN pg_catalog.pg_proc p ON p.oid = t.tgfoid AND {IS_OURS}"
-)
+#: Of `t`, a row of pg_trigger. With IS TRUE the list is hashed once, and is no join.
+CALLS_OURS = f"(t.tgfoid IN (SELECT p.oid FROM pg_catalog.pg_proc p WHERE {IS_OURS})) IS TRUE"
+#: Those with a trigger of any fleet's.
+WATCHED_OIDS = f"SELECT t.tgrelid FROM pg_catalog.pg_trigger t WHERE {CALLS_OURS}"
 
 
-def tables_query(condition: str) -> str:
-    """A JSON list of `TableDefinition`. The condition is on `c`, a row of pg_class."""
+def any_watched(register: str) -> str:
+    """A query that gives a row if this fleet has a trigger. It is quick where no fleet has any."""
+    argument = f"\0{register}\0".encode().hex()
+    return f"""
+WITH ours AS MATERIALIZED (
+  SELECT p.oid FROM pg_catalog.pg_proc p WHERE {IS_OURS} AND p.pronamespace =
+    (SELECT relnamespace FROM pg_catalog.pg_class WHERE oid = to_regclass('distrib_purges')))
+SELECT 1 FROM pg_catalog.pg_trigger
+WHERE EXISTS (SELECT FROM ours) AND (tgfoid IN (SELECT oid FROM ours)) IS TRUE
+  AND position(decode('{argument}', 'hex') IN tgargs) > 0 LIMIT 1"""
+
+
+def _looked_up(catalog: str, condition: str) -> str:
+    """By a unique index. A migration leaves the catalog's statistics stale, and a join that is
+    planned on those takes quadratic time."""
+    return f"LATERAL (SELECT *, xmin FROM pg_catalog.{catalog} WHERE {condition} OFFSET 0)"
+
+
+def relations(oids: str) -> str:
+    """For FROM: `c` of pg_class and `n` of pg_namespace, for the oids that a query gives.
+
+    The array hides their number from the planner, which would start JIT for many.
+    """
+    return f"""unnest(ARRAY(SELECT DISTINCT * FROM ({oids}) o)) picked,
+  {_looked_up("pg_class", "oid = picked")} c,
+  {_looked_up("pg_namespace", "oid = c.relnamespace")} n"""
+
+
+def tables_query(oids: str) -> str:
+    """A JSON list of `TableDefinition`, for the oids that a query gives."""
     return f"""
 SELECT coalesce(json_agg(json_build_object(
   'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
@@ -49,17 +78,20 @@ SELECT coalesce(json_agg(json_build_object(
   'triggers', (SELECT coalesce(json_agg(json_build_object(
       'name', t.tgname, 'event', t.tgtype, 'always_fires', t.tgenabled = 'A',
       'packed', encode(t.tgargs, 'base64'), 'function', p.proname, 'schema', pn.nspname,
-      'may_purge', coalesce(has_table_privilege(p.proowner, purges.oid, 'INSERT'), false),
-      'stamp', concat_ws(' ', t.xmin, p.xmin, purges.oid)) ORDER BY t.tgname), '[]')
-    FROM {OUR_TRIGGERS} JOIN pg_catalog.pg_namespace pn ON pn.oid = p.pronamespace
-    LEFT JOIN pg_catalog.pg_class purges
-      ON purges.relname = 'distrib_purges' AND purges.relnamespace = pn.oid
-    WHERE t.tgrelid = c.oid),
-  'stamp', (SELECT concat(c.oid, ' ', string_agg(xmin::text, ' ' ORDER BY attnum))
-    FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0)
+      'may_purge', has_schema_privilege(p.proowner, pn.oid, 'USAGE')
+        AND coalesce(has_table_privilege(p.proowner, purges.oid, 'INSERT'), false),
+      'stamp', concat_ws(' ', t.xmin, p.xmin, pn.xmin, purges.xmin)) ORDER BY t.tgname), '[]')
+    FROM pg_catalog.pg_trigger t
+    CROSS JOIN {_looked_up("pg_proc", "oid = t.tgfoid")} p
+    CROSS JOIN {_looked_up("pg_namespace", "oid = p.pronamespace")} pn
+    LEFT JOIN {_looked_up("pg_class", "relname = 'distrib_purges' AND relnamespace = pn.oid")}
+      purges ON true
+    WHERE t.tgrelid = c.oid AND NOT t.tgisinternal AND {IS_OURS}),
+  'stamp', concat_ws(' ', c.oid, (SELECT xmin FROM pg_catalog.pg_type WHERE oid = c.reltype),
+    (SELECT string_agg(xmin::text, ' ' ORDER BY attnum)
+      FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0))
 ) ORDER BY n.nspname, c.relname), '[]')
-FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
-WHERE {condition}"""
+FROM {relations(oids)}"""
 
 
 class Destination(Struct, frozen=True):
@@ -78,12 +110,12 @@ class Trigger(Struct):
     function: str
     schema: str
     may_purge: bool
-    #: Changes whenever it has been altered, as when it was disabled for a while.
+    #: Changes if it may have missed a write, as when it was disabled or lacked a grant for a while.
     stamp: str
 
     @property
     def arguments(self) -> list[str]:
-        """The version, the register, and COLUMN:KIND for each column that it makes tags of."""
+        """The version, the destination's register and schema, and COLUMN:KIND for each key."""
         return b64decode(self.packed).decode(errors="replace").split("\0")[:-1]
 
 
@@ -99,7 +131,8 @@ class TableDefinition(Struct):
     #: The integer and UUID columns that lead an index, the unique ones first.
     indexed: dict[str, KeyKind]
     triggers: list[Trigger]
-    #: Changes whenever a column has been altered, which may change values and fire no trigger.
+    #: Changes whenever a column has been altered, which may change values and fire no trigger,
+    #: or the table has been renamed. Its row in pg_class would also change with a TRUNCATE.
     stamp: str
 
     @property
@@ -114,7 +147,7 @@ class TableDefinition(Struct):
         if self.kind == "p" or self.is_inherited:
             return "is partitioned or inherited, so a write through a relative fires no trigger"
         if self.kind != "r":
-            return "is no plain table"
+            return "is a view or a foreign table, whose rows change with no statement on it"
         if not self.is_logged:
             return "is unlogged, so a crash empties it and fires no trigger"
         if self.is_subscribed:
@@ -147,6 +180,8 @@ class TableDefinition(Struct):
             return "has a trigger that is missing, or is not enabled always"
         if any(it.arguments[0] != VERSION for it in triggers):
             return "has the triggers of another version of distrib"
+        if any(it.arguments[2:3] != [it.schema] for it in triggers):
+            return "has triggers from before the schema of distrib_purges was renamed"
         if not all(it.may_purge for it in triggers):
             return "has triggers whose owner may not insert into distrib_purges"
         return None
@@ -157,6 +192,6 @@ class TableDefinition(Struct):
 
     def keys(self, destination: Destination) -> dict[str, KeyKind]:
         """The columns by which reads can be narrowed: the triggers must know them as they are."""
-        known = [it.arguments[2:] for it in self.triggers_for(destination)]
+        known = [it.arguments[3:] for it in self.triggers_for(destination)]
         keys = self.possible_keys.items()
         return {name: kind for name, kind in keys if all(f"{name}:{kind}" in it for it in known)}

@@ -1,6 +1,8 @@
 """The SQL that watches a table, or stops watching it."""
 
+from collections.abc import Container
 from hashlib import sha256
+from itertools import count
 
 from distrib.tracking.tables.definitions import (
     EVENTS,
@@ -18,6 +20,7 @@ _TRANSITIONS = {
     "UPDATE": "REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows ",
     "TRUNCATE": "",
 }
+_TYPES = {"int": "int2,int4,int8", "uuid": "uuid"}
 
 
 def quoted(*names: str) -> str:
@@ -33,12 +36,20 @@ def _digest(*parts: str) -> str:
     return sha256("\0".join(parts).encode()).hexdigest()[:12]
 
 
+def _code(text: str) -> str:
+    quote = f"$_{_digest(text)}$"
+    return f"{quote}{text}{quote}"
+
+
 def _tag_ending(column: str, kind: KeyKind) -> str:
     # Not a cast, for which the table's owner could supply code that would run with our rights.
-    value = f"nullif(concat(r.{quoted(column)}), '')"
+    field = f"r.{quoted(column)}"
+    value = f"nullif(concat({field}), '')"
     if kind == "uuid":
         value = f"left(encode(sha256(convert_to({value}, 'UTF8')), 'hex'), {UUID_DIGITS})"
-    return f"'.{column}=' || {value}"
+    # After a migration it may hold a secret, or text that is no tag and would clear every cache.
+    has_type = f"pg_typeof({field}) = ANY ('{{{_TYPES[kind]}}}'::regtype[])"
+    return f"CASE WHEN {has_type} THEN '.{column}=' || {value} END"
 
 
 def _body(table: TableDefinition, destination: Destination) -> str:
@@ -56,13 +67,13 @@ def _body(table: TableDefinition, destination: Destination) -> str:
 
     return f"""
 DECLARE
+  may_purge boolean;
   changed bigint;
   endings text[];
 BEGIN
   BEGIN
-    IF NOT coalesce(has_table_privilege(to_regclass({_literal(purges)}), 'INSERT'), false) THEN
-      RETURN NULL;  -- the write goes on, and nothing that reads this table is cached
-    ELSIF TG_OP = 'UPDATE' THEN
+    may_purge := has_table_privilege(to_regclass({_literal(purges)}), 'INSERT');
+    IF TG_OP = 'UPDATE' THEN
       {collect("old_rows", "new_rows")}
     ELSIF TG_OP = 'INSERT' THEN
       {collect("new_rows")}
@@ -72,7 +83,9 @@ BEGIN
   EXCEPTION WHEN syntax_error_or_access_rule_violation THEN
     changed := NULL;  -- a migration has dropped or renamed a column
   END;
-  IF changed = 0 THEN
+  IF may_purge IS NOT TRUE THEN
+    RETURN NULL;  -- the write goes on, and nothing that reads this table is cached
+  ELSIF changed = 0 THEN
     RETURN NULL;
   ELSIF changed IS NULL OR changed > {MOST_ROWS} THEN
     endings := '{{.*}}';
@@ -89,29 +102,32 @@ END
 """
 
 
-def _function_name(table: TableDefinition, destination: Destination) -> str:
-    """Named for its text, so that the name tells whether a trigger is up to date."""
-    text = table.full_name, destination.register, _body(table, destination)
-    return FUNCTION_PREFIX + _digest(*text)
+def _stem(table: TableDefinition, destination: Destination) -> str:
+    """A function is named for its text, so that the name tells whether a trigger is up to date."""
+    return f"{FUNCTION_PREFIX}{_digest(_body(table, destination))}_"
 
 
 def is_current(table: TableDefinition, destination: Destination) -> bool:
-    functions = {it.function for it in table.triggers_for(destination)}
-    return not table.fault(destination) and functions == {_function_name(table, destination)}
+    stem, triggers = _stem(table, destination), table.triggers_for(destination)
+    return not table.fault(destination) and all(it.function.startswith(stem) for it in triggers)
 
 
-def watching(table: TableDefinition, destination: Destination) -> list[str]:
-    """For one transaction. No trigger names a column, so none stands in a migration's way."""
+def watching(table: TableDefinition, destination: Destination, taken: Container[str]) -> list[str]:
+    """For one transaction. No trigger names a column, so none stands in a migration's way.
+
+    The function gets a name that is not `taken`, since one that exists may be another login's.
+    """
     body, target = _body(table, destination), quoted(table.schema, table.name)
-    function = quoted(destination.schema, _function_name(table, destination))
+    stem = _stem(table, destination)
+    choices = (stem + _digest(table.full_name, destination.register, str(it)) for it in count())
+    function = quoted(destination.schema, next(it for it in choices if it not in taken))
     keys = (f"{name}:{kind}" for name, kind in table.possible_keys.items())
-    arguments = ", ".join(map(_literal, [VERSION, destination.register, *keys]))
-    fleet, quote = _digest(destination.schema, destination.register)[:6], f"$_{_digest(body)}$"
-    names = {it: f"{FUNCTION_PREFIX}{it.lower()}_{fleet}" for it in EVENTS}
+    given = VERSION, destination.register, destination.schema, *keys
+    arguments, names = ", ".join(map(_literal, given)), _trigger_names(destination)
     return [
         *_dropping(table, destination),
         f"CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql\n"
-        f"SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {quote}{body}{quote}",
+        f"SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {_code(body)}",
         f"REVOKE ALL ON FUNCTION {function}() FROM PUBLIC",
         *(
             f"CREATE TRIGGER {name} AFTER {event} ON {target}\n"
@@ -128,9 +144,20 @@ def unwatching(table: TableDefinition, destination: Destination) -> list[str]:
     return [*_dropping(table, destination), _purging(destination)]
 
 
+def _trigger_names(destination: Destination) -> dict[str, str]:
+    fleet = _digest(destination.schema, destination.register)[:6]
+    return {it: f"{FUNCTION_PREFIX}{it.lower()}_{fleet}" for it in EVENTS}
+
+
 def _dropping(table: TableDefinition, destination: Destination) -> list[str]:
-    target = quoted(table.schema, table.name)
-    return [f"DROP TRIGGER {quoted(it.name)} ON {target}" for it in table.triggers_for(destination)]
+    """It may run twice, even at once, as when each node's deployment runs `distrib watch`."""
+    target, found = quoted(table.schema, table.name), table.triggers_for(destination)
+    names = sorted({*_trigger_names(destination).values(), *(it.name for it in found)})
+    return [
+        f"LOCK TABLE {target} IN {'ACCESS' if found else 'SHARE ROW'} EXCLUSIVE MODE",
+        "SET LOCAL client_min_messages = warning",
+        *(f"DROP TRIGGER IF EXISTS {quoted(it)} ON {target}" for it in names),
+    ]
 
 
 def _purging(destination: Destination) -> str:
@@ -141,14 +168,18 @@ def _purging(destination: Destination) -> str:
     )
 
 
-#: Drops this login's functions that no trigger uses any more, as after a DROP TABLE.
-TIDYING = f"""DO $$
-DECLARE unused regprocedure;
+def tidying(destination: Destination) -> str:
+    """Drops this login's functions that no trigger uses any more, as after a DROP TABLE."""
+    return "DO " + _code(f"""
+DECLARE unused text;
 BEGIN
-  FOR unused IN SELECT p.oid FROM pg_catalog.pg_proc p
-    WHERE p.proname ~ '^{FUNCTION_PREFIX}[0-9a-f]{{12}}$' AND pg_has_role(p.proowner, 'USAGE')
-    AND NOT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgfoid = p.oid)
+  FOR unused IN SELECT format('%I.%I()', n.nspname, p.proname)
+    FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace
+    WHERE p.proname ~ '^{FUNCTION_PREFIX}[0-9a-f_]+$' AND n.nspname = {_literal(destination.schema)}
+    AND pg_has_role(p.proowner, 'USAGE') AND p.oid NOT IN (SELECT tgfoid FROM pg_catalog.pg_trigger)
+    ORDER BY 1
   LOOP
-    EXECUTE 'DROP FUNCTION ' || unused;
+    EXECUTE 'DROP FUNCTION IF EXISTS ' || unused;
   END LOOP;
-END $$"""
+END
+""")

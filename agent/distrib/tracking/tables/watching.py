@@ -16,8 +16,10 @@ from distrib.registry.sql.connections.address import Address
 from distrib.registry.sql.connections.link import link_class
 from distrib.tracking.tables import triggers
 from distrib.tracking.tables.definitions import (
+    IS_OURS,
     IS_USERS_SCHEMA,
     PURGES_SCHEMA,
+    WATCHED_OIDS,
     Destination,
     TableDefinition,
     tables_query,
@@ -30,6 +32,10 @@ _REFUSALS = {
     "mysql": "MySQL and MariaDB fire no trigger for a cascade or a TRUNCATE",
     "sqlite": "SQLite's triggers would block migrations",
 }
+_ALL_OIDS = (
+    "SELECT c.oid FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n"
+    f" ON n.oid = c.relnamespace WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {IS_USERS_SCHEMA}"
+)
 #: For gen_random_uuid().
 _OLDEST_SERVER = 13
 
@@ -40,8 +46,14 @@ class TableState(Struct):
     keys: list[str]
     #: Why no value that reads it is cached. Empty if all is well.
     problem: str = ""
-    #: Whether `distrib watch` would change its triggers.
+    #: Whether it would help to run `distrib watch` on it again.
     is_outdated: bool = False
+
+
+class Unchanged(Struct):
+    table: str
+    #: What the server said of a missing right. None if the table was busy.
+    denial: str | None = None
 
 
 class WatchedTables:
@@ -54,32 +66,34 @@ class WatchedTables:
                 )
             ((schema,),) = connection.execute(f"SELECT {PURGES_SCHEMA}")
         if not schema:
-            raise SetupError(f"{address} has no table for purges: run `distrib migrate`")
+            raise SetupError(
+                f"{address} has no table for purges that this login can see: "
+                "run `distrib migrate`, or grant USAGE on its schema"
+            )
         self.destination = Destination(schema, register)
+        functions = connection.execute(f"SELECT proname FROM pg_catalog.pg_proc p WHERE {IS_OURS}")
+        self._functions = {name for (name,) in functions}
 
-    def all(self) -> list[TableDefinition]:
-        query = tables_query(f"c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {IS_USERS_SCHEMA}")
-        return msgspec.convert(self._connection.execute(query).fetchone()[0], list[TableDefinition])
+    def _tables(self, oids: str) -> list[TableDefinition]:
+        ((described,),) = self._connection.execute(tables_query(oids))
+        return msgspec.convert(described, list[TableDefinition])
 
     def states(self) -> list[TableState]:
         """Of the watched tables."""
-        ours = self.destination
-        return [
-            TableState(
-                it.full_name,
-                list(it.keys(ours)),
-                it.fault(ours) or it.ambiguity or "",
-                not (it.refusal or triggers.is_current(it, ours)),
-            )
-            for it in self.all()
-            if it.triggers_for(ours)
-        ]
+        tables = self._tables(WATCHED_OIDS)
+        return [self._state(it) for it in tables if it.triggers_for(self.destination)]
+
+    def _state(self, table: TableDefinition) -> TableState:
+        ours, lasting = self.destination, table.refusal or table.ambiguity
+        is_outdated = not (lasting or triggers.is_current(table, ours))
+        problem = lasting or table.fault(ours) or ""
+        return TableState(table.full_name, list(table.keys(ours)), problem, is_outdated)
 
     def pick(
         self, patterns: Sequence[str], is_removal: bool
     ) -> tuple[list[TableDefinition], list[TableDefinition]]:
         """The tables to change, and those that a glob passes over."""
-        tables, picked = self.all(), {}
+        tables, picked = self._tables(_ALL_OIDS), {}
         for pattern in patterns:
             found = [it for it in tables if _matches(it, pattern)]
             if not found:
@@ -87,7 +101,10 @@ class WatchedTables:
                 raise UsageError(f"no table matches {pattern!r}{hint}. Nothing was changed")
             for it in found:
                 if it.refusal and not is_removal and pattern in (it.name, it.full_name):
-                    raise UsageError(f"{it.full_name} {it.refusal}. Nothing was changed")
+                    raise UsageError(
+                        f"{it.full_name} {it.refusal}. Nothing was changed. "
+                        "Leave it out, and purge the values that read it by tags"
+                    )
                 picked[it.full_name] = it
         if is_removal:
             return [it for it in picked.values() if it.triggers_for(self.destination)], []
@@ -100,26 +117,32 @@ class WatchedTables:
             return [_LOCK_TIMEOUT, *triggers.unwatching(table, self.destination)]
         if triggers.is_current(table, self.destination):
             return []
-        return [_LOCK_TIMEOUT, *triggers.watching(table, self.destination)]
+        return [_LOCK_TIMEOUT, *triggers.watching(table, self.destination, self._functions)]
 
     def script(self, tables: Sequence[TableDefinition], is_removal: bool) -> str:
         changes = filter(None, (self.statements(it, is_removal) for it in tables))
-        blocks = [*(["BEGIN", *it, "COMMIT"] for it in changes), [triggers.TIDYING]]
+        blocks = [["BEGIN", *it, "COMMIT"] for it in changes]
+        blocks.append([triggers.tidying(self.destination)])
         return "\n".join("".join(f"{it};\n" for it in block) for block in blocks)
 
     def change(
         self, tables: Sequence[TableDefinition], is_removal: bool, wait: float
-    ) -> list[TableDefinition]:
-        """Returns the tables that were still busy after `wait` seconds."""
-        until = time.monotonic() + wait
+    ) -> list[Unchanged]:
+        """A table that is busy for `wait` seconds, or another login's, holds up no other."""
+        until, failed = time.monotonic() + wait, dict[str, Unchanged]()
         while True:
-            tables = [it for it in tables if not self._try(it, self.statements(it, is_removal))]
+            for it in tables:
+                failed.pop(it.full_name, None)
+                if failure := self._try(it, self.statements(it, is_removal)):
+                    failed[it.full_name] = failure
+            busy = {it.table for it in failed.values() if not it.denial}
+            tables = [it for it in tables if it.full_name in busy]
             if not tables or time.monotonic() + _PAUSE > until:
-                self._connection.execute(triggers.TIDYING)
-                return tables
+                self._connection.execute(triggers.tidying(self.destination))
+                return list(failed.values())
             time.sleep(_PAUSE)
 
-    def _try(self, table: TableDefinition, statements: list[str]) -> bool:
+    def _try(self, table: TableDefinition, statements: list[str]) -> Unchanged | None:
         import psycopg
 
         try:
@@ -127,15 +150,11 @@ class WatchedTables:
                 self._connection.execute(";\n".join(statements))
         except psycopg.Error as error:
             if error.sqlstate == _IS_DENIED:
-                raise SetupError(
-                    f"cannot change {table.full_name}: {error.diag.message_primary}. Log in as its "
-                    "owner, who needs INSERT on distrib_purges and CREATE on that table's schema, "
-                    "or give the output of --sql to an administrator"
-                ) from None
-            if error.sqlstate not in _IS_BUSY:
-                raise
-            return False
-        return True
+                return Unchanged(table.full_name, error.diag.message_primary)
+            if error.sqlstate in _IS_BUSY:
+                return Unchanged(table.full_name)
+            raise
+        return None
 
 
 def _matches(table: TableDefinition, pattern: str) -> bool:
@@ -157,4 +176,5 @@ def open_tables(config: Config) -> Iterator[WatchedTables]:
         try:
             yield WatchedTables(connection, address, config.register.name)
         except psycopg.Error as error:
-            raise RegisterError(f"{address}: {str(error).splitlines()[0]}") from None
+            kind = SetupError if error.sqlstate == _IS_DENIED else RegisterError
+            raise kind(f"{address}: {str(error).splitlines()[0]}") from None
