@@ -207,23 +207,19 @@ def test_a_purge_of_its_url_or_its_own_tag_ends_a_page(shop):
         assert [shop.get(it)[1] for it in pages] == expected
 
 
-def test_a_page_lives_no_longer_than_its_headers_or_its_fragments(shops):
-    pages = "/clock?Cache-Control=max-age=61&Age=60", "/fragment?name=brief&timeout=1"
-    before = [[it.cached(page) for page in pages] for it in shops]
-    assert int(shops[1].ask(pages[0]).headers["Age"]) >= 60
-    name = shops[0].rename()
-    for shop, (time, _) in zip(shops, before, strict=True):
-        wait_for(lambda: shop.get(pages[0])[0] != time and shop.get(pages[1])[0] == name, 10)  # noqa: B023
+def test_a_page_lives_no_longer_than_its_headers_say(shops):
+    page = "/clock?Cache-Control=max-age=61&Age=60"
+    before = [it.cached(page) for it in shops]
+    assert int(shops[1].ask(page).headers["Age"]) >= 60
+    for shop, time in zip(shops, before, strict=True):
+        wait_for(lambda: shop.get(page)[0] != time, 10)  # noqa: B023
 
 
-def test_a_page_ends_with_a_fragment_that_is_copied_in_memory(shop):
-    page = "/fragment?name=copied&timeout=600"
-    wait_for(lambda: shop.get(page)[1] == "hit")  # to fill the fragment is to purge its copies
-    old = shop.cached(page)
-    name = shop.rename()
-    assert shop.cached(page) == old  # it is the fragment's
-    shop.ask(page, "POST")
-    wait_for(lambda: shop.get(page)[0] == name)
+def test_a_page_follows_the_rows_in_its_fragments(shop):
+    shop.ask("/fragment", Authorization="Basic fills-the-fragment")
+    for _ in range(2):
+        name = shop.rename()
+        assert shop.cached("/fragment") == name
 
 
 def test_anonymous_visitors_share_a_page(shop):
@@ -344,7 +340,7 @@ def test_a_flood_of_pages_leaves_the_memory_flat_and_a_busy_page_cached(shop):
 def test_an_outside_write_refreshes_the_page_in_nginx(shops):
     shop = shops[1]
     padded = f"/many?rows=90&Padding={'x' * 1000}"
-    pages = "/products/1", "/many?rows=400", "/many?rows=1&own=900", "/unknown", padded
+    pages = "/products/1", "/many?rows=400", "/unknown", padded
     with ExitStack() as cleanup:
         site = Site(shop.db.cluster, cleanup)
         site.start_nginx(
@@ -367,6 +363,7 @@ def test_an_outside_write_refreshes_the_page_in_nginx(shops):
         for _ in range(2):
             name = shop.rename()
             assert all(site.page(it[1:]).startswith(name) and is_in_nginx(it) for it in pages)
+            assert not is_in_nginx("/many?rows=1&own=900")  # its tags do not fit
         shop.rename(300)
         assert list(map(is_in_nginx, pages[:4])) == [True, False, False, False]
 

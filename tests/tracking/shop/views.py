@@ -9,8 +9,6 @@ from asgiref.sync import async_to_sync
 from django.contrib import auth, messages
 from django.contrib.auth.models import User
 from django.contrib.sessions.backends.signed_cookies import SessionStore
-from django.core.cache import cache
-from django.core.cache.utils import make_template_fragment_key
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.backends.postgresql.psycopg_any import is_psycopg3, sql
@@ -147,10 +145,7 @@ def copy(request):
 
 @view
 def fragment(request):
-    name, timeout = request.GET["name"], request.GET["timeout"]
-    if request.method == "POST":
-        return cache.delete(make_template_fragment_key(name))
-    text = f"{{% load cache %}}{{% cache {timeout} {name} %}}{{{{ it.name }}}}{{% endcache %}}"
+    text = "{% load cache %}{% cache 600 name %}{{ it.name }}{% endcache %}"
     return render(request, text, it=first().get)
 
 

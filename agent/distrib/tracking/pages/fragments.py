@@ -1,22 +1,18 @@
-"""A `{% cache %}` fragment hides its queries, so what is made from it lives no longer than it."""
+"""A tracked page renders its `{% cache %}` fragments anew, since a cached one hides its queries."""
 
-from contextlib import suppress
+from functools import wraps
 from typing import Any
 
-from django.template import VariableDoesNotExist
 from django.templatetags.cache import CacheNode
 
-from distrib.cache.basis import Basis
-from distrib.cache.layout import now
-from distrib.cache.snapshots.libraries import before
-from distrib.cache.trails import pass_on
 from distrib.tracking.queries.reading import current_reading
 
-
-def _pass_on_timeout(node: Any, context: Any) -> None:
-    with suppress(VariableDoesNotExist, TypeError, ValueError):  # it has none, or Django will raise
-        if current_reading() and (timeout := int(node.expire_time_var.resolve(context))) > 0:
-            pass_on(Basis(expires=now() + timeout))
+_render = CacheNode.render
 
 
-before(CacheNode, "render", _pass_on_timeout)
+@wraps(_render)
+def _render_tracked(node: Any, context: Any) -> Any:
+    return node.nodelist.render(context) if current_reading() else _render(node, context)
+
+
+CacheNode.render = _render_tracked

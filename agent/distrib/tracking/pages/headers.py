@@ -1,15 +1,14 @@
 """The headers that tell proxies what a page depends on, and people what became of it."""
 
-import logging
 import re
 from collections.abc import Collection
-from functools import cache
 from typing import Any
 
 from django.conf import settings
+from django.utils.cache import patch_cache_control
 
 from distrib.common.grammar import TAG_HEADERS, words
-from distrib.tracking.explaining import Outcome
+from distrib.tracking.explaining import Outcome, warn_once
 from distrib.tracking.tags import ANY_WRITE, WATCHED, widened
 
 #: For a page whose reads are not all known.
@@ -37,21 +36,14 @@ def add_tags(request: Any, response: Any, tags: Collection[str], tables: Collect
         if _length(names) > room or ANY_WRITE in names:
             names = others | UNKNOWN_TAGS
         if _length(names) > room and names != UNKNOWN_TAGS:
-            _warn_of_lost_tags()
+            patch_cache_control(response, private=True)  # a purge of those would miss it
+            warn_once("a page", "the tags of its cached values do not fit in its Cache-Tag")
             names = set(UNKNOWN_TAGS)
     response["Cache-Tag"] = ",".join([*words(response.get("Cache-Tag", "")), *sorted(names)])
 
 
 def _length(names: Collection[str]) -> int:
     return sum(map(len, names)) + len(names)
-
-
-@cache
-def _warn_of_lost_tags() -> None:
-    logging.getLogger("distrib.tracking").warning(
-        "the tags of the values in a page do not fit in its Cache-Tag, so their purges do not "
-        "reach that page in a proxy. Give the page a tag of its own"
-    )
 
 
 def set_status(response: Any, outcome: Outcome, why: str | None) -> None:
