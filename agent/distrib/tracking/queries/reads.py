@@ -16,14 +16,27 @@ from distrib.tracking.tags import MOST_ROWS, bulk_tag, row_tag
 
 _CAST = r"(?:::\w+)?"
 _PLACEHOLDERS = {"percent": r"%(?:\([^)]*\))?[sbt]", "dollar": r"(?<![\w$])\$\d+"}
+#: Django's prefetches put each item in parentheses.
+_ITEMS = {style: rf"(?:{it}{_CAST}|\({it}{_CAST}\))" for style, it in _PLACEHOLDERS.items()}
 _LISTS = {
-    style: re.compile(rf"%%|\bIN \(({it}{_CAST}(?:, {it}{_CAST})+)\)|{it}")
-    for style, it in _PLACEHOLDERS.items()
+    style: re.compile(rf"%%|\bIN \(({it}(?:, {it})+)\)|{_PLACEHOLDERS[style]}")
+    for style, it in _ITEMS.items()
 }
 _KEY_CASTS = {"", "::INTEGER", "::BIGINT", "::SMALLINT", "::UUID"}
-_PAGING = re.compile(r"\b(LIMIT|OFFSET) \d+\b")
+#: As PostgreSQL's lexer finds them. sqlglot's ends some strings and comments elsewhere.
+_PIECES = re.compile(
+    r"""(?P<kept> "[^"]*+" | '[-{}0-9a-fA-F]*+'(?!') )
+    | (?P<string> '(?:[^']|'')*+' | (?<![\w$\x80-\U0010ffff]) (?:
+        [eE]'(?:[^'\\] | \\. | '' | '(?:\s|--[^\n\r]*+)*+')*+'
+        | (?P<tag>\$(?!\d)[\w\x80-\U0010ffff]*+\$) .*? (?P=tag) ))
+    | (?P<comment> --[^\n\r]*+ | /\*(?:(?!/\*).)*?\*/ )
+    | (?P<paging> \b(?:LIMIT|OFFSET)[ ] ) \d+\b
+    | /\* | (?![\0-\x7f])\s""",
+    re.VERBOSE | re.DOTALL,
+)
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 _LONGEST_REMEMBERED = 16_000
+_BIGINTS = range(-(2**63), 2**63)
 
 
 class Query(NamedTuple):
@@ -42,7 +55,7 @@ def parse(sql: str, style: str | None) -> Query:
 
 
 def _generalized(sql: str, style: str | None) -> tuple[str, list[list[str | int]]]:
-    """So that queries which differ only in a list's length or in their page are parsed once."""
+    """So that queries which differ only in a list's length, a text or a page are parsed once."""
     slots: list[list[str | int]] = []
     places = iter(range(len(sql)))
 
@@ -53,7 +66,7 @@ def _generalized(sql: str, style: str | None) -> tuple[str, list[list[str | int]
 
     def numbered(placeholders: list[str]) -> str:
         slots.append([name_of(it) for it in placeholders])
-        return f"${len(slots)}"
+        return f"${len(slots)} "
 
     def replace(found: re.Match[str]) -> str:
         assert style
@@ -64,7 +77,15 @@ def _generalized(sql: str, style: str | None) -> tuple[str, list[list[str | int]
         return f"IN ({numbered([it for it, _ in items])}{casts})"
 
     text = _LISTS[style].sub(replace, sql) if style else sql
-    return _PAGING.sub(r"\1 1", text), slots
+    return _PIECES.sub(_simplified, text), slots
+
+
+def _simplified(piece: re.Match[str]) -> str:
+    """Without comments, and without the contents of a string that can be no key."""
+    if not piece.lastgroup:
+        raise NotUnderstoodError("it ran a statement with a nested comment or an unusual space")
+    simple = {"kept": piece[0], "string": "''", "comment": " ", "paging": f"{piece['paging']}1"}
+    return simple[piece.lastgroup]
 
 
 _remembered = lru_cache(1024)(_generalized)
@@ -78,12 +99,25 @@ def tags_of(query: Query, params: Any, known: KnownTables) -> Iterator[tuple[str
     for symbol in catalog.symbols:
         if symbol.lower() in query.text.lower():
             raise NotUnderstoodError(f"it used {symbol}, behind which a function stands")
-    given = params.values() if isinstance(params, Mapping) else params or ()
-    for kind in set(map(type, given)):
-        if hasattr(kind, "getquoted") and kind.__name__ == "AsIs":
-            raise NotUnderstoodError("it passed SQL as a parameter")
+    _check_params(params)
     for use in shape.uses:
         yield use.table, _tags_of_use(use, known.keys_of(use.table), query, params)
+
+
+def _check_params(params: Any) -> None:
+    """psycopg2 pastes an `AsIs` into the statement, from any depth."""
+    if not isinstance(params, Mapping | Sequence | None):
+        raise NotUnderstoodError("its parameters are neither a sequence nor a mapping")
+    groups = [params.values() if isinstance(params, Mapping) else params or ()]
+    seen = set[int]()
+    for group in groups:
+        kinds = {base.__name__ for kind in set(map(type, group)) for base in kind.__mro__}
+        if "AsIs" in kinds:
+            raise NotUnderstoodError("it passed SQL as a parameter")
+        if kinds & {"list", "tuple"}:
+            inner = {id(it): it for it in group if isinstance(it, list | tuple)}
+            groups += [it for name, it in inner.items() if name not in seen]
+            seen.update(inner)
 
 
 def _tags_of_use(use: Use, keys: dict[str, KeyKind], query: Query, params: Any) -> list[str]:
@@ -109,8 +143,8 @@ def _key(value: Any, kind: KeyKind) -> int | UUID:
     """As the trigger spells it. Raises ValueError if the server might take it for another."""
     if kind == "uuid" and isinstance(value, UUID | str):
         return UUID(str(value))
-    if kind == "int" and isinstance(value, int) and not isinstance(value, bool | Enum):
-        return int(value)
-    if kind == "int" and type(value) is str and _INTEGER.fullmatch(value):
+    is_number = isinstance(value, int) and not isinstance(value, bool | Enum)
+    is_digits = type(value) is str and _INTEGER.fullmatch(value)
+    if kind == "int" and (is_number or is_digits) and int(value) in _BIGINTS:
         return int(value)
     raise ValueError(value)

@@ -15,7 +15,6 @@ from distrib.tracking.explaining import NotUnderstoodError
 
 try:
     from sqlglot import Dialect, TokenType, exp
-    from sqlglot.errors import SqlglotError
 except ImportError:
     raise ConfigError(
         "tracking needs sqlglot: install distrib with its [track] extra, as in "
@@ -32,10 +31,13 @@ _REFUSED_WORDS = frozenset(
     """table tablesample into current_user session_user system_user user current_role current_schema
     current_catalog""".split()  # noqa: SIM905
 )
-_TEXTS = {TokenType.STRING, TokenType.BYTE_STRING, TokenType.HEREDOC_STRING, TokenType.IDENTIFIER}
+#: Other databases' keywords, which sqlglot would not take for the name of a table or an alias.
+_NO_KEYWORDS = frozenset(["anti", "asof", "describe", "qualify", "semi", "straight_join"])
+_TEXTS = {TokenType.STRING, TokenType.IDENTIFIER}
 _MORE_THAN_READS = exp.DML, exp.DDL, exp.Command, exp.Lock
 _KEY_TYPES = "smallint", "int", "bigint", "uuid", "array"
 _LONGEST = 100_000
+_NAME_BYTES = 63
 
 
 class Use(NamedTuple):
@@ -48,8 +50,9 @@ class Use(NamedTuple):
 
 class Shape(NamedTuple):
     uses: list[Use]
-    #: The words before a parenthesis, which include all functions, and the words after a dot.
+    #: The words that may name any function.
     calls: frozenset[str]
+    #: The words after a dot, which may name a function of a row.
     fields: frozenset[str]
 
 
@@ -60,7 +63,7 @@ def shape_of(text: str) -> Shape | str:
         return _parse(text)
     except NotUnderstoodError as error:
         return str(error)
-    except (SqlglotError, RecursionError):
+    except Exception:  # sqlglot raises more than its own errors, as for a function's arguments
         return "it ran a statement that does not parse"
 
 
@@ -70,12 +73,17 @@ def _parse(text: str) -> Shape:
     tokens = _POSTGRES.tokenize(text)
     calls, fields = set(), set()
     for before, it in pairwise(tokens):
+        word = "" if it.token_type in _TEXTS else it.text.lower()
         if it.token_type == TokenType.L_PAREN:
-            calls |= {before.text, before.text.lower()}
+            calls.add(_folded(before.text, before.token_type == TokenType.IDENTIFIER))
+        elif before.token_type == TokenType.VALUES:
+            before.token_type = TokenType.VAR
         if before.token_type == TokenType.DOT:
-            fields |= {it.text, it.text.lower()}
-        elif it.token_type not in _TEXTS and it.text.lower() in _REFUSED_WORDS:
-            raise NotUnderstoodError(f"it ran a statement with {it.text.upper()}")
+            fields.add(_folded(it.text, it.token_type == TokenType.IDENTIFIER))
+        elif word in _REFUSED_WORDS:
+            raise NotUnderstoodError(f"it ran a statement with {word.upper()}")
+        if word in _NO_KEYWORDS:
+            it.token_type = TokenType.VAR
     trees = [it for it in _POSTGRES.parser().parse(tokens, text) if it is not None]
     trees = [it for it in trees if not isinstance(it, exp.Semicolon)]
     # U&"…" spells a name with escapes.
@@ -89,13 +97,39 @@ def _parse(text: str) -> Shape:
         for it in trees[0].find_all(exp.Table)
         if not (isinstance(it.this, exp.Func) or _is_cte(it))
     ]
+    calls |= set(_fields_of_values(trees[0], calls))
     return Shape(uses, frozenset(calls), frozenset(fields))
+
+
+def _fields_of_values(tree: Any, calls: set[str]) -> Iterator[str]:
+    """`(x).f` is `f(x)` for any function, and so is `x.f` if `x` is a function's result in FROM."""
+    results = calls | {
+        _name(alias.this)
+        for alias in tree.find_all(exp.TableAlias)
+        if alias.this and (isinstance(alias.parent, exp.Func) or _is_call(alias.parent))
+    }
+    for it in tree.find_all(exp.Dot, exp.Column):
+        qualifier = it.args.get("table")
+        if isinstance(it, exp.Dot) or (qualifier and _name(qualifier) in results):
+            field = it.expression or it.this
+            if isinstance(field, exp.Identifier):
+                yield _name(field)
+
+
+def _is_call(source: Any) -> bool:
+    return isinstance(source.this, exp.Func | exp.Dot)
 
 
 def _name(identifier: Any) -> str:
     if not isinstance(identifier, exp.Identifier):
         raise NotUnderstoodError("it ran a statement that does not parse")
-    return identifier.name if identifier.quoted else identifier.name.translate(_LOWER)
+    return _folded(identifier.name, identifier.quoted)
+
+
+def _folded(name: str, is_quoted: bool) -> str:
+    """As the server knows it."""
+    name = name if is_quoted else name.translate(_LOWER)
+    return name.encode()[:_NAME_BYTES].decode(errors="ignore")
 
 
 def _is_cte(table: exp.Table) -> bool:
@@ -148,17 +182,26 @@ def _comparisons(condition: Any) -> Iterator[tuple[exp.Column, list[Operand]]]:
         elif isinstance(it, exp.Paren):
             conditions.append(it.this)
         elif isinstance(it, exp.In) and parts == {"this", "expressions"}:
-            pairs = [(it.this, it.expressions)]
+            pairs = _by_column(it.this, it.expressions)
         elif isinstance(it, exp.EQ) and isinstance(it.expression, exp.Any):
             array = _unwrapped(it.expression.this)
             pairs = [(it.this, array.expressions if isinstance(array, exp.Array) else [array])]
         elif isinstance(it, exp.EQ):
-            pairs = [(it.this, [it.expression]), (it.expression, [it.this])]
+            pairs = _by_column(it.this, [it.expression]) + _by_column(it.expression, [it.this])
         for column, values in pairs:
             operands = [found for value in values if (found := _operand(value)) is not None]
             is_plain = isinstance(column, exp.Column) and isinstance(column.this, exp.Identifier)
             if is_plain and not column.args.get("db") and len(operands) == len(values):
                 yield column, operands
+
+
+def _by_column(left: Any, values: list[Any]) -> list[tuple[Any, list[Any]]]:
+    """Takes `(a) IN ((1), (2))` and `(a, b) IN ((1, 2), (3, 4))` apart."""
+    rows = [left, *values]
+    if all(isinstance(it, exp.Tuple) and not it.find(exp.Star) for it in rows):
+        places = zip(*(it.expressions for it in rows), strict=True)
+        return [(column, others) for column, *others in places]
+    return [(left.this if isinstance(left, exp.Paren) else left, values)]
 
 
 def _unwrapped(value: Any) -> Any:
@@ -177,4 +220,6 @@ def _operand(value: Any) -> Operand | None:
     value = _unwrapped(value)
     if isinstance(value, exp.Parameter) and value.name.isdecimal():
         return int(value.name)
+    if isinstance(value, exp.Neg) and isinstance(number := _operand(value.this), str):
+        return f"-{number}"
     return str(value.this) if isinstance(value, exp.Literal) else None

@@ -1,0 +1,1 @@
+"""Seeded schemas, queries and writes for PostgreSQL."""
