@@ -114,6 +114,7 @@ NARROWING = [
     ("public.products WHERE id IN (%s, %s)", (1, None), ONE),
     ("products WHERE id = ANY(%s::bigint[])", ([1],), ONE),
     ("products WHERE maker_id = 2 AND id = %(id)s", {"id": 1}, ONE),
+    ("products WHERE (id, maker_id) IN ((1, 7))", None, ONE),
     ("products WHERE maker_id = 2", None, {"products.*", "products.maker_id=2"}),
     (
         "products WHERE token = %s",

@@ -35,7 +35,9 @@ def packed(value: Any, reading: TrackedRun) -> Any:
     finder = _OrmFinder(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     try:
         finder.dump(value)  # which also runs the querysets in it
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+        if finder.has_found:
+            pickle.loads(file.getvalue())  # or each hit would fail
+    except Exception as error:  # a class may raise anything for it
         reading.doubt(f"its value cannot be pickled, and may hide a query: {error}")
         return value
     return _Pickled(file.getvalue()) if finder.has_found else value

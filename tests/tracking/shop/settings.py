@@ -30,7 +30,7 @@ SECURE_PROXY_SSL_HEADER = "HTTP_X_FORWARDED_PROTO", "https"
 CACHES = {
     "default": {
         "BACKEND": "distrib.django.CacheBackend",
-        "OPTIONS": {"LAG": 0, "SHARED": "shared", "MEMORY_KEYS": ["template.cache.copied"]},
+        "OPTIONS": {"LAG": 0, "SHARED": "shared"},
     },
     "shared": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"},
 }

@@ -12,6 +12,8 @@ from django.contrib.sessions.backends.signed_cookies import SessionStore
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.backends.postgresql.psycopg_any import is_psycopg3, sql
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
 from django.template import engines
@@ -26,6 +28,13 @@ from shop.models import Product, Visit
 
 PLAIN = {}
 values = Cache("shop")
+
+
+@receiver(connection_created)
+def set_up(connection, **_):
+    """As django.contrib.postgres does. It must leave no page uncached."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT oid FROM pg_type WHERE typname = 'hstore'")
 
 
 def view(function):

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from django.conf import settings
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
 
 from distrib.cache.snapshots.django_requests import current_request
@@ -17,7 +18,7 @@ from distrib.django.apart import in_thread, on_another_connection
 from distrib.django.register import database_alias, fleet_of_database
 from distrib.fleet.watch.broadcast import Broadcast
 from distrib.tracking.explaining import NotUnderstoodError
-from distrib.tracking.queries.reading import current_reading
+from distrib.tracking.queries.reading import current_reading, unseen
 from distrib.tracking.queries.source import AppConnection, sources
 from distrib.tracking.queries.writes import note_write
 
@@ -109,6 +110,8 @@ def _learn_tables(database: Any) -> None:
 
 
 CursorWrapper._execute, CursorWrapper._executemany = _execute_tracked, _executemany_tracked
+# What sets a new connection up, such as the look for hstore's type, is the same for all values.
+BaseDatabaseWrapper.connect = unseen()(BaseDatabaseWrapper.connect)
 before(CursorDebugWrapper, "debug_sql", _note_copy)
 for _name in "callproc", "copy", "copy_from", "copy_to", "copy_expert", "stream":
     _original = vars(CursorWrapper).get(_name)

@@ -1,6 +1,8 @@
 """One tracked computation. The hooks tell it of each statement, before that runs."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -26,6 +28,16 @@ def current_reading() -> "TrackedRun | None":
     """None too once it is in doubt, since nothing more needs to be known of it."""
     reading = _current.get()
     return reading if reading and reading.is_open and not reading.why else None
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """The statements inside are no part of the computation."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 class TrackedRun:
