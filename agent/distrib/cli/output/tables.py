@@ -51,7 +51,8 @@ def watched_table(states: Sequence[Any]) -> str:
         return "No table is watched: see `distrib watch --help`."
     rows = []
     for it in states:
-        state = f"not cached: it {it.problem}" if it.problem else "watched"
+        state = "watched, but out of date" if it.is_outdated else "watched"
+        state = f"not cached: it {it.problem}" if it.problem else state
         again = "; watch it again" if it.is_outdated else ""
         rows.append([it.table, ", ".join(it.keys) or "-", state + again])
     return _table(["TABLE", "KEYS", "STATE"], rows)
