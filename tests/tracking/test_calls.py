@@ -192,6 +192,18 @@ def test_what_is_not_understood_is_not_cached_and_one_line_says_why(db, caplog):
     assert caplog.messages == [f"WatchedDatabase.read is not cached: {found.why}"]
 
 
+def test_an_extension_is_believed_and_a_users_cast_is_not(db):
+    read = tracked_query(db)
+    db.run("CREATE EXTENSION citext; CREATE EXTENSION pg_trgm; CREATE TYPE mood AS ENUM ('a')")
+    db.run("CREATE FUNCTION rank_of(mood) RETURNS int LANGUAGE sql AS 'SELECT 1 FROM products'")
+    db.run("CREATE CAST (mood AS int) WITH FUNCTION rank_of"), db.notice()
+    try:
+        assert asked(read, "SELECT max(name) FROM makers WHERE name %% %s", ("Ada",))[1].why is None
+        assert "a cast's function" in asked(read, "SELECT 'a'::mood::integer")[1].why
+    finally:
+        db.run("DROP TYPE mood CASCADE"), db.notice()
+
+
 def test_a_value_inherits_from_the_tracked_values_inside_it(db):
     cache, read = db.cache(), tracked_query(db)
 

@@ -98,7 +98,9 @@ def tags_of(query: Query, params: Any, known: KnownTables) -> Iterator[tuple[str
         raise NotUnderstoodError(f"it called {name}(), whose reads are not known")
     for symbol in catalog.symbols:
         if symbol.lower() in query.text.lower():
-            raise NotUnderstoodError(f"it used {symbol}, behind which a function stands")
+            raise NotUnderstoodError(
+                f"it used {symbol}, behind which an operator's or a cast's function may stand"
+            )
     _check_params(params)
     for use in shape.uses:
         yield use.table, _tags_of_use(use, known.keys_of(use.table), query, params)
