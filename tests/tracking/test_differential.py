@@ -155,7 +155,7 @@ def test_a_planted_bug_in_narrowing_is_caught(trial, schemas, monkeypatch, bug):
 
 
 def test_a_trigger_that_purges_only_new_values_is_caught(trial, monkeypatch):
-    plant(monkeypatch, triggers._body, '"old_rows", "new_rows"', '"new_rows"')
+    plant(monkeypatch, triggers._body, '"old_rows", "new_rows"', '"new_rows", "new_rows"')
     with pytest.raises(StaleError):
         for seed, tables in trial.create(SEEDS, "planted").items():
             trial.run(seed, tables, r"^[^J]*WHERE \S+ (=|IN) ")

@@ -240,7 +240,8 @@ def test_a_plain_dump_is_watched_in_a_new_database(db, postgres, postgresql_url,
         assert [(it.problem, it.is_outdated) for it in tables.states()] == [("", False)] * 2
     with psycopg.connect(postgresql_url) as connection:
         connection.execute(RAISE)
-        assert ("items.id=1",) in connection.execute("SELECT tag FROM distrib_purges")
+        tags = connection.execute("SELECT string_agg(tag, ' ') FROM distrib_purges").fetchone()[0]
+        assert "items.id=1" in tags.split()
 
 
 def test_a_restore_over_the_live_database(db, postgres, tmp_path):

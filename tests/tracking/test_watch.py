@@ -41,8 +41,9 @@ class Site:
         cursor = self._connection.execute(sql)
         return cursor.fetchall() if cursor.description else None
 
-    def purged(self, table="distrib_purges", column="tag"):
-        return sorted(it for (it,) in self.run(f"DELETE FROM {table} RETURNING {column}"))
+    def purged(self, table="distrib_purges", prefix="''"):
+        rows = self.run(f"DELETE FROM {table} RETURNING {prefix}, tag")
+        return sorted(start + it for start, tags in rows for it in tags.split())
 
     def watch(self, *args, **register):
         """The exit code and both outputs of the CLI. It runs in this process, which is quicker."""
@@ -186,7 +187,7 @@ def test_odd_names_another_schema_two_registers_and_a_pooler(site):
     site.run(f"""
         CREATE SCHEMA {odd}; CREATE TABLE {odd}.distrib_purges (LIKE distrib_purges INCLUDING ALL);
         CREATE TABLE {odd}."Odd-1" (
-            changed int UNIQUE, endings int UNIQUE, r int UNIQUE, "Order" int UNIQUE,
+            lines int UNIQUE, most int UNIQUE, r int UNIQUE, "Order" int UNIQUE,
             {odd} int UNIQUE)""")
     with PgBouncer(site.url) as pooler:
         url = f"{pooler.url}?schema={quote(odd)}"
@@ -195,9 +196,9 @@ def test_odd_names_another_schema_two_registers_and_a_pooler(site):
         assert site.listed() == {} and site.watch("--remove", "*")[0] == 0
         purges = f"{odd}.distrib_purges"
         site.purged(purges), site.run(f'INSERT INTO {odd}."Odd-1" VALUES (1, 2, NULL, -4, 5)')
-        tags = ["Odd-1", "Odd-1.Order=-4", "Odd-1.changed=1", "Odd-1.endings=2", "distrib:any"]
+        tags = ["Odd-1", "Odd-1.Order=-4", "Odd-1.lines=1", "Odd-1.most=2", "distrib:any"]
         expected = [f"{name} {tag}" for name in ("one", "two") for tag in tags]
-        assert site.purged(purges, "register || ' ' || tag") == expected
+        assert site.purged(purges, "register || ' '") == expected
         site.psql(site.watch("--remove", "Odd-1", "--sql", url=url, name="one")[1])
         assert [len(site.listed(url=url, name=it)) for it in ("one", "two")] == [0, 1]
 
@@ -253,7 +254,7 @@ def test_every_writer_purges_and_notices_nothing(site):
         cursor = writer.execute("INSERT INTO items (price) VALUES (30), (40) RETURNING id")
         assert (cursor.rowcount, cursor.fetchall()) == (2, [(3,), (4,)])
         assert writer.execute("SELECT lastval(), currval('items_id_seq')").fetchone() == (4, 4)
-    assert site.purged() == ["distrib:any", "items", "items.id=3", "items.id=4"]
+    assert set(site.purged()) == {"distrib:any", "items", "items.id=3", "items.id=4"}
     site.psql("SET session_replication_role = replica; UPDATE items SET price = 0 WHERE id = 1")
     assert site.purged() == ROW
     for write, expected in {

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distrib.common import limits
+from distrib.common.grammar import words
 from distrib.common.users import this_user
 from distrib.errors import SetupError
 from distrib.fleet.model import commands
 from distrib.fleet.model.records import Record
-from distrib.fleet.model.scopes import Scope, checked, flaw_of, merge
+from distrib.fleet.model.scopes import Names, Scope, checked, flaw_of, merge
 from distrib.fleet.store import topics
 from distrib.fleet.store.section import Section, decode
 from distrib.registry.sql.purges import PurgeRow, ReadRows
@@ -114,7 +115,7 @@ class PurgeStore(Section):
         # A row with only a queue is no purge: a task was submitted in that transaction.
         wakes = {id_: it.queue for id_, it in rows.items() if it.queue and it.tag is it.url is None}
         purges = {id_: it for id_, it in rows.items() if id_ not in wakes}
-        scope = merge(checked(it.tag, it.url) for it in purges.values()) if purges else None
+        scope = merge(checked(*_names(*it)) for it in purges.items()) if purges else None
         notes = [_NOTE.fullmatch(it.queue or "") for it in purges.values()]
         senders = {it[2] if it else TABLE_SENDER for it in notes}
         return Pending(
@@ -183,8 +184,13 @@ class PurgeStore(Section):
         self._sql.remove(messages)
 
 
+def _names(number: int, row: PurgeRow) -> tuple[Names, Names]:
+    """A watched table's trigger gives its row a negative id, and puts several tags into it."""
+    return words(row.tag) if number < 0 and row.tag else row.tag, row.url
+
+
 def _why_everything(rows: Mapping[int, PurgeRow]) -> str:
     for number, row in rows.items():
-        if flaw := flaw_of(row.tag, row.url):
+        if flaw := flaw_of(*_names(number, row)):
             return f"row {number} of distrib_purges is no purge: {flaw}"
     return f"{len(rows):,} rows of distrib_purges came at once, which is past a purge's limits"

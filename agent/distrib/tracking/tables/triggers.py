@@ -41,7 +41,7 @@ def _code(text: str) -> str:
     return f"{quote}{text}{quote}"
 
 
-def _tag_ending(column: str, kind: KeyKind) -> str:
+def _row_tag(column: str, kind: KeyKind) -> str:
     # Not a cast, for which the table's owner could supply code that would run with our rights.
     field = f"r.{quoted(column)}"
     value = f"nullif(concat({field}), '')"
@@ -49,54 +49,49 @@ def _tag_ending(column: str, kind: KeyKind) -> str:
         value = f"left(encode(sha256(convert_to({value}, 'UTF8')), 'hex'), {UUID_DIGITS})"
     # After a migration it may hold a secret, or text that is no tag and would clear every cache.
     has_type = f"pg_typeof({field}) = ANY ('{{{_TYPES[kind]}}}'::regtype[])"
-    return f"CASE WHEN {has_type} THEN '.{column}=' || {value} END"
+    return f"CASE WHEN {has_type} THEN TG_TABLE_NAME || '.{column}=' || {value} END"
 
 
 def _body(table: TableDefinition, destination: Destination) -> str:
-    endings = ", ".join(_tag_ending(*it) for it in table.possible_keys.items()) or "NULL::text"
+    """It adds one purge row for each changed row, with all its tags, which is quickest."""
+    tags = ", ".join(["TG_TABLE_NAME", *(_row_tag(*it) for it in table.possible_keys.items())])
     purges = quoted(destination.schema, "distrib_purges")
-
-    def collect(*sources: str) -> str:
-        rows = "\n        UNION ALL ".join(
-            f"(SELECT ARRAY[{endings}] FROM {it} r LIMIT {MOST_ROWS + 1})" for it in sources
-        )
-        return (
-            f"SELECT count(*) / {len(sources)}, array_agg(k.endings) INTO changed, endings FROM (\n"
-            f"        {rows}) k (endings);"
-        )
-
+    old, new = (
+        f"ARRAY(SELECT concat_ws(' ', {tags}) FROM {it} r LIMIT {MOST_ROWS + 1})"
+        for it in ("old_rows", "new_rows")
+    )
     return f"""
 DECLARE
   may_purge boolean;
-  changed bigint;
-  endings text[];
+  lines text[];
+  most int := {MOST_ROWS};
 BEGIN
   BEGIN
     may_purge := has_table_privilege(to_regclass({_literal(purges)}), 'INSERT');
     IF TG_OP = 'UPDATE' THEN
-      {collect("old_rows", "new_rows")}
+      lines := {old}
+        || {new};
+      most := 2 * most;
     ELSIF TG_OP = 'INSERT' THEN
-      {collect("new_rows")}
+      lines := {new};
     ELSIF TG_OP = 'DELETE' THEN
-      {collect("old_rows")}
+      lines := {old};
     END IF;
   EXCEPTION WHEN syntax_error_or_access_rule_violation THEN
-    changed := NULL;  -- a migration has dropped or renamed a column
+    lines := NULL;  -- a migration has dropped or renamed a column
   END;
   IF may_purge IS NOT TRUE THEN
     RETURN NULL;  -- the write goes on, and nothing that reads this table is cached
-  ELSIF changed = 0 THEN
-    RETURN NULL;
-  ELSIF changed IS NULL OR changed > {MOST_ROWS} THEN
-    endings := '{{.*}}';
+  ELSIF lines IS NULL OR cardinality(lines) > most THEN
+    lines := ARRAY[concat(TG_TABLE_NAME, ' ', TG_TABLE_NAME, '.*')];
   END IF;
-  -- Random negative ids: the table's sequence would change what lastval() tells the writer.
-  INSERT INTO {purges} (id, tag, register)
-  SELECT uuid_hash_extended(gen_random_uuid(), 0) | (1::bigint << 63), t.tag, TG_ARGV[1]
-  FROM (
-    VALUES ('{ANY_WRITE}'), (TG_TABLE_NAME::text)
-    UNION ALL SELECT DISTINCT TG_TABLE_NAME || e FROM unnest(endings) e WHERE e IS NOT NULL
-  ) t (tag);
+  FOR place IN 1 .. cardinality(lines) LOOP
+    CONTINUE WHEN array_position(lines, lines[place]) < place;
+    -- A random negative id: the table's sequence would change what lastval() tells the writer.
+    INSERT INTO {purges} (id, tag, register) VALUES (
+      uuid_hash_extended(gen_random_uuid(), 0) | (1::bigint << 63),
+      '{ANY_WRITE} ' || lines[place], TG_ARGV[1]);
+  END LOOP;
   RETURN NULL;
 END
 """
