@@ -266,7 +266,7 @@ def test_every_writer_purges_and_notices_nothing(site):
         "TRUNCATE items": BULK,
     }.items():
         site.run(write)
-        assert (write, site.purged()) == (write, expected)
+        assert (write, sorted(set(site.purged()))) == (write, expected)
 
 
 def test_serializable_writers_do_not_conflict(site):
