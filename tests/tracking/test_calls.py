@@ -2,9 +2,12 @@
 
 import asyncio
 import contextvars
+import functools
 import logging
 import signal
+import sys
 import uuid
+from types import MethodType, SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -13,12 +16,14 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from distrib.cache import serve_without_agent
 from distrib.cache.layout import now
+from distrib.tracking.queries.source import source_for
 from distrib.tracking.tags import row_tag
 from support.purges import engine_for
 from support.waiting import wait_for
 from support.watched import WatchedDatabase, asked
 
 TOKEN = uuid.UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
+NAMELESS = [lambda: None]
 SHOP = """
 CREATE TABLE makers (id int PRIMARY KEY, name text);
 CREATE TABLE products (
@@ -250,6 +255,83 @@ def test_a_caller_reads_its_own_write_before_the_purge_is_back(db):
     apart(write_and_read)
 
 
+def test_a_caller_reads_its_own_change_before_a_flush_and_all_through_a_transaction(db):
+    cache = db.cache()
+
+    @cache.memoize(key=lambda session: (), track=True)
+    def total(session):
+        return session.scalar(sa.select(sa.func.sum(Product.price)))
+
+    def write_and_read():
+        with orm.Session(db.engine) as session:
+            assert total(session) == 60
+            session.add(Product(id=4, maker_id=1, price=1))
+            assert total(session) == 61
+            flushed_at = now()
+            wait_for(lambda: (source_for(cache).lease_start() or 0) > flushed_at)
+            assert total(session) == 61
+            session.rollback()
+            assert outcome(total, session) == (60, "hit")
+
+    apart(write_and_read)
+
+
+def test_a_flask_requests_write_costs_its_threads_next_request_no_hit(db, monkeypatch):
+    read, requests = tracked_query(db), [object()]
+    request = SimpleNamespace(_get_current_object=lambda: requests[-1])
+    flask = SimpleNamespace(has_request_context=lambda: True, request=request)
+    monkeypatch.setitem(sys.modules, "flask", flask)
+    price = "SELECT price FROM products WHERE id = 1"
+
+    def write():
+        with db.engine.begin() as connection:
+            connection.exec_driver_sql("UPDATE products SET price = 21 WHERE id = 2")
+
+    def serve():
+        read(price)
+        write()
+        assert outcome(read, price)[1] == "stored"
+        requests.append(object())
+        assert outcome(read, price)[1] == "hit"
+
+    db.node.freeze()
+    try:
+        apart(serve)
+    finally:
+        db.node.signal(signal.SIGCONT)
+
+
+def test_a_fallback_for_an_error_of_the_database_is_not_cached(db):
+    @db.cache().memoize(track=True)
+    def price():
+        try:
+            return db.read("SELECT price / 0 FROM products")
+        except sa.exc.DataError:
+            return None
+
+    assert "DivisionByZero" in asked(price)[1].why
+
+
+def test_a_look_at_the_database_that_fails_leaves_the_transaction_usable(db, postgres):
+    right = "EXECUTE ON FUNCTION pg_control_system()"
+    postgres.sql(f"CREATE ROLE {(role := f'r{uuid.uuid4().hex}')}")
+    login = db.engine.url.username  # the agent's too, so it keeps the right
+    postgres.sql(f"GRANT {right} TO {login}; REVOKE {right} FROM PUBLIC", db.url)
+    postgres.sql(f"GRANT {role} TO {login}; GRANT SELECT ON makers TO {role}", db.url)
+    engine = sa.create_engine(db.engine.url, connect_args={"options": f"-c role={role}"})
+    with engine.connect() as connection:
+        count = functools.partial(connection.scalar, sa.text("SELECT count(*) FROM makers"))
+        value, found = asked(db.cache().get_or_set, "count", count, track=True)
+    engine.dispose()
+    assert value == 2 and "InsufficientPrivilege" in found.why
+
+
+def test_orm_objects_are_detached_without_an_agent_too(db):
+    with serve_without_agent(), orm.Session(db.engine) as session:
+        product = db.cache().get_or_set(1, lambda: session.get(Product, 1), track=True)
+        assert (product.price, orm.object_session(product)) == (10, None)
+
+
 @pytest.mark.parametrize("write", ["UPDATE products SET price = 0", "SELECT reprice()"])
 def test_nothing_uncommitted_is_cached(db, write):
     cache, sql = db.cache(), "SELECT max(price) FROM products"
@@ -297,7 +379,10 @@ def test_objects_from_before_the_computation_leave_it_uncached(db):
             assert "relationships" in why(lambda: session.scalar(query).maker.name)
             price = cache.memoize(track=True)(lambda it: it.price)
             assert "pass its id" in asked(price, product)[1].why
+            assert "pass its id" in why(functools.partial(lambda it: 1, it={"a": [product]}))
+            assert "pass its id" in why(MethodType(lambda it: it.price, product))
             assert "pickled" in why(lambda: lambda: product.price)
+            assert "0x" not in why(lambda: NAMELESS)
 
     apart(in_one_session)
 

@@ -38,7 +38,8 @@ class TrackedCalls:
         return functools.wraps(function)(awaiting if is_async else plain)
 
     def get_or_set(self, key: Hashable, compute: Callable[[], Any], tags: Tags) -> Any:
-        name, written, readings = (TRACKED, key), written_tags(), list[TrackedRun]()
+        name, written = (TRACKED, key), written_tags()
+        readings: list[TrackedRun] = []
         if (found := self._find(name, tags, written)) is MISSING:
 
             def read() -> Any:
@@ -51,7 +52,8 @@ class TrackedCalls:
     async def aget_or_set(
         self, key: Hashable, compute: Callable[[], Awaitable[Any]], tags: Tags
     ) -> Any:
-        name, written, readings = (TRACKED, key), written_tags(), list[TrackedRun]()
+        name, written = (TRACKED, key), written_tags()
+        readings: list[TrackedRun] = []
         if (found := self._find(name, tags, written)) is MISSING:
 
             async def read() -> Any:
@@ -63,7 +65,8 @@ class TrackedCalls:
 
     def _find(self, name: Hashable, tags: Tags, written: set[str]) -> Any:
         if not written:
-            return self._cache._get_tagged(name, tags)
+            cache = self._cache  # with no tags to add, `get` is the quickest
+            return cache._get_tagged(name, tags) if tags else cache.get(name, MISSING)
         with lock:  # so that the value is the one whose tags were looked at
             entry = self._cache._entries.get(name)
             is_usable = entry and written.isdisjoint(entry.basis.tags)
@@ -73,9 +76,7 @@ class TrackedCalls:
     def _reading(self, compute: Any, readings: list[TrackedRun]) -> Iterator[TrackedRun]:
         with TrackedRun(self._source, self._cache._table.ttl < math.inf) as reading:
             readings.append(reading)
-            if isinstance(compute, functools.partial) and holds_orm_object(
-                [*compute.args, *compute.keywords.values()]
-            ):
+            if holds_orm_object(*_given_to(compute)):
                 reading.doubt("it was given an ORM object, which it did not read: pass its id")
             yield reading
 
@@ -100,3 +101,9 @@ class TrackedCalls:
         if entry and entry.value is found and not reading.why:
             return Explanation(title, "stored", None, tags)
         return Explanation(title, "uncached", reading.why or NOT_KEPT, frozenset(reading.tags))
+
+
+def _given_to(compute: Any) -> list[Any]:
+    if isinstance(compute, functools.partial):
+        return [compute.args, compute.keywords, *_given_to(compute.func)]
+    return [compute.__self__] if inspect.ismethod(compute) else []

@@ -1,6 +1,7 @@
 """What a process knows of the database whose writes reach one memory file."""
 
 from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -35,11 +36,27 @@ class AppConnection(NamedTuple):
         try:
             cursor = self.cursor()
             cursor.execute(query)
-            row = cursor.fetchone()
+            row = cursor.fetchone() if cursor.description else ()
             cursor.close()
-        except Exception as error:  # the application's own statement is about to fail as well
-            raise NotUnderstoodError(f"the database failed: {type(error).__name__}") from None
+        except Exception as error:
+            kind = type(error).__name__
+            raise NotUnderstoodError(f"distrib's look at the database failed: {kind}") from None
         return list(row.values()) if isinstance(row, dict) else list(row)
+
+    def ask_safely(self, query: str) -> Sequence[Any]:
+        """For one that a missing grant or a timeout may fail, which would abort the transaction."""
+        if not self.is_in_transaction:
+            return self.ask(query)
+        self.ask("SAVEPOINT distrib")
+        try:
+            row = self.ask(query)
+        except NotUnderstoodError:
+            with suppress(NotUnderstoodError):
+                self.ask("ROLLBACK TO distrib")
+                self.ask("RELEASE distrib")
+            raise
+        self.ask("RELEASE distrib")
+        return row
 
 
 class KnownTables:
@@ -88,7 +105,7 @@ class DatabaseSource:
     def meet(self, connection: AppConnection, origin: DatabaseOrigin) -> tuple[KnownTables, bool]:
         """For a computation's first query on it. Also returns whether it leads to the primary."""
         if _PROBE not in connection.notes:
-            connection.notes[_PROBE] = connection.ask(_PROBE)
+            connection.notes[_PROBE] = connection.ask_safely(_PROBE)
         database, is_replica = connection.notes[_PROBE]
         if database != origin.database:
             raise NotUnderstoodError("it read another database than that of this node's agent")
@@ -98,7 +115,7 @@ class DatabaseSource:
 
         def describe() -> KnownTables:
             pass_on(Basis(frozenset([WATCHED]), is_from_primary=not is_replica))
-            return KnownTables(origin, connection.ask(catalog.QUERY)[0])
+            return KnownTables(origin, connection.ask_safely(catalog.QUERY)[0])
 
         # Alone, since waiting for another thread could block an event loop.
         known = self._cache.get(KnownTables) or self._cache._fill(KnownTables, describe, (), True)

@@ -1,5 +1,7 @@
 """Sees each statement of SQLAlchemy's connections, async ones too."""
 
+import sys
+from types import MethodType
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event
@@ -7,7 +9,7 @@ from sqlalchemy import Connection, Engine, event
 from distrib.cache.snapshots.statements import may_write
 from distrib.tracking.queries.reading import current_reading
 from distrib.tracking.queries.source import AppConnection
-from distrib.tracking.queries.writes import note_write
+from distrib.tracking.queries.writes import always, note_write
 
 _STYLES = {"format": "percent", "pyformat": "percent", "numeric_dollar": "dollar"}
 
@@ -48,4 +50,22 @@ def _note_execute_many(*_: object) -> None:
 @event.listens_for(Engine, "after_cursor_execute")
 def _note_write(connection: Connection, cursor: Any, statement: str, *_: object) -> None:
     if connection.dialect.name == "postgresql" and may_write(statement):
-        note_write(statement)
+        # A server's thread goes on to other visitors, who must not all miss for this one's write.
+        request = _flask_request()
+        note_write(statement, always if request is None else MethodType(_is_served, request))
+
+
+def _flask_request() -> object:
+    flask = sys.modules.get("flask")
+    return flask.request._get_current_object() if flask and flask.has_request_context() else None
+
+
+def _is_served(request: object) -> bool:
+    return _flask_request() is request
+
+
+@event.listens_for(Engine, "handle_error")
+def _note_error(context: Any) -> None:
+    """The computation may catch it and return a fallback, which no purge would end."""
+    if (reading := current_reading()) and not context.is_pre_ping:
+        reading.doubt(f"the database failed: {type(context.original_exception).__name__}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from distrib.cache import snapshots
+from distrib.cache.basis import NEVER, UNKNOWN
 from distrib.cache.layout import now
 from distrib.cache.snapshots.statements import verb
 from distrib.tracking.explaining import NotUnderstoodError
@@ -23,37 +24,61 @@ class Write(snapshots.Snapshot):
     def __init__(
         self, source: DatabaseSource, tags: frozenset[str], lasts: Callable[[], bool]
     ) -> None:
-        self.source, self.tags, self._lasts = source, tags, lasts
+        self.source, self.tags, self.lasts = source, tags, lasts
         self._ended_at = now()
+        #: The newest start of a lease that it has seen. It spares later hits a look at the file.
+        self._back_until = NEVER
+        self._transactions: list[snapshots.TransactionSnapshot] = []
 
     def stamp(self) -> None:
         self._ended_at = now()
         snapshots.claim(self)
 
+    def follow(self, transaction: snapshots.TransactionSnapshot) -> None:
+        """No purge is sent before it commits, however long that takes."""
+        if transaction not in self._transactions:
+            self._transactions = [it for it in self._transactions if it.is_open()] + [transaction]
+            transaction.at_end.append(self.stamp)
+
     def is_open(self) -> bool:
-        return self._lasts() and (self.source.lease_start() or 0) <= self._ended_at
+        for it in self._transactions:
+            if it.is_open():
+                return True
+        if self._back_until <= self._ended_at:
+            if not self.lasts():
+                return False
+            self._back_until = self.source.lease_start() or NEVER
+        return self._back_until <= self._ended_at
 
     def basis(self) -> None:
         return None
 
 
-def _always() -> bool:
+def always() -> bool:
     return True
 
 
-def note_write(sql: object, lasts: Callable[[], bool] = _always) -> bool:
+def note_write(sql: object, lasts: Callable[[], bool] = always) -> bool:
     """Call it after the statement. Returns whether that may have changed a watched table."""
     is_watched = False
     for source in list(sources.values()):
         with suppress(NotUnderstoodError):  # then nothing is cached either
-            source.origin()
-            if tags := _changed(sql, source.known()):
+            if not (known := source.known()):
+                source.origin()
+            if tags := _changed(sql, known):
                 is_watched = True
-                same = (it for it in _open_writes(source) if it.tags == tags)
-                write = next(same, None) or Write(source, tags, lasts)
-                write.stamp()
-                snapshots.at_commit(write.stamp)
+                _remember(source, tags, lasts)
     return is_watched
+
+
+def _remember(source: DatabaseSource, tags: frozenset[str], lasts: Callable[[], bool]) -> None:
+    held, kind = snapshots.claimed(), (source, tags, lasts)
+    same = (it for it in held if isinstance(it, Write) and (it.source, it.tags, it.lasts) == kind)
+    write = next(same, None) or Write(source, tags, lasts)
+    write.stamp()
+    for it in held:
+        if isinstance(it, snapshots.TransactionSnapshot) and it.has_written:
+            write.follow(it)
 
 
 def _changed(sql: object, known: KnownTables | None) -> frozenset[str]:
@@ -73,14 +98,12 @@ def _changed_by_text(sql: str, known: KnownTables) -> frozenset[str]:
     return frozenset(tag for it in names & known.watched for tag in (it, bulk_tag(it)))
 
 
-def _open_writes(source: DatabaseSource) -> list[Write]:
-    return [it for it in snapshots.claimed() if isinstance(it, Write) and it.source is source]
-
-
 def written_tags() -> set[str]:
     """The caller may get no tracked value that has one of these."""
     tags: set[str] = set()
     for it in snapshots.claimed():
         if isinstance(it, Write):
             tags |= it.tags
+        elif not it.has_connection and it.basis() is UNKNOWN:  # a query would flush its changes
+            tags |= _ALL
     return tags
