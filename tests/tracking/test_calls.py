@@ -7,6 +7,7 @@ import logging
 import signal
 import sys
 import uuid
+from contextlib import suppress
 from types import MethodType, SimpleNamespace
 
 import pytest
@@ -309,7 +310,15 @@ def test_a_fallback_for_an_error_of_the_database_is_not_cached(db):
         except sa.exc.DataError:
             return None
 
+    def connect():
+        with suppress(sa.exc.TimeoutError):
+            engine.connect()
+
     assert "DivisionByZero" in asked(price)[1].why
+    engine = sa.create_engine(db.engine.url, pool_size=1, max_overflow=0, pool_timeout=0.01)
+    with engine.connect():
+        assert "no connection" in asked(db.cache().get_or_set, 1, connect, track=True)[1].why
+    engine.dispose()
 
 
 def test_a_look_at_the_database_that_fails_leaves_the_transaction_usable(db, postgres):

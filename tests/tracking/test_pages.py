@@ -322,7 +322,7 @@ def test_a_page_that_may_not_be_shared_or_hides_its_reads_is_not_cached(shop):
         {"text": '<script nonce="hqmLz0Xw">', "times": 50},
     ]:
         shop.uncached(f"/text?{urlencode(query)}", Accept_Encoding="gzip")
-    for page in "/stream", "/products/999", "/unknown", "/copy", "/copy?debug":
+    for page in "/stream", "/products/999", "/unknown", "/fallback", "/copy", "/copy?debug":
         shop.uncached(page)
 
 

@@ -40,6 +40,7 @@ def make_parts(pipeline: Pipeline, timers: Timers) -> list[Part]:
         LiveOutput(pipeline),  # before the outbox, so that a run's last output precedes its result
         pipeline.outbox,
         answers,
+        import_module("distrib.tracking.duty").TableWatch(pipeline),  # before the first lease
         OnJoinSource(pipeline, inbox),
         MemoryLease(pipeline, inbox, log),
         RerunSource(pipeline, inbox),
@@ -52,7 +53,6 @@ def make_parts(pipeline: Pipeline, timers: Timers) -> list[Part]:
         CatalogKeeper(pipeline.store, pipeline.me),
         LeaderDuties(pipeline.store, pipeline.me),
         PurgeDrain(pipeline.store, pipeline.me),
-        import_module("distrib.tracking.duty").TableWatch(pipeline),
         Relay(pipeline.me),
         LoginKeeper(pipeline.store, pipeline.me),
     ]

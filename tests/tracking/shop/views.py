@@ -13,6 +13,7 @@ from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.backends.postgresql.psycopg_any import is_psycopg3, sql
 from django.db.backends.signals import connection_created
+from django.db.utils import DataError
 from django.dispatch import receiver
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
@@ -134,6 +135,14 @@ def many(request):
     ids = range(1, int(request.GET["rows"]) + 1)
     chunks = [Product.objects.in_bulk(ids[at : at + 100]) for at in range(0, len(ids), 100)]
     return chunks[0][1].name
+
+
+@view
+def fallback(request):
+    try:
+        return query("SELECT 1 / 0")
+    except DataError:
+        return "try again later"
 
 
 @view

@@ -9,6 +9,7 @@ from django.conf import settings
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
+from django.db.utils import DatabaseErrorWrapper
 
 from distrib.cache.snapshots.django_requests import current_request
 from distrib.cache.snapshots.libraries import before
@@ -82,6 +83,12 @@ def _note_copy(cursor: Any, *_: object, **options: object) -> None:
         _note_write(cursor.db, None)
 
 
+def _note_error(_: object, kind: type | None, *__: object) -> None:
+    """The computation may catch it and return a fallback, which no purge would end."""
+    if kind and issubclass(kind, Exception) and (reading := current_reading()):
+        reading.doubt(f"the database failed: {kind.__name__}")
+
+
 def _note_write(database: Any, sql: object) -> None:
     if database.vendor != "postgresql":
         return
@@ -112,6 +119,7 @@ def _learn_tables(database: Any) -> None:
 CursorWrapper._execute, CursorWrapper._executemany = _execute_tracked, _executemany_tracked
 # What sets a new connection up, such as the look for hstore's type, is the same for all values.
 BaseDatabaseWrapper.connect = unseen()(BaseDatabaseWrapper.connect)
+before(DatabaseErrorWrapper, "__exit__", _note_error)
 before(CursorDebugWrapper, "debug_sql", _note_copy)
 for _name in "callproc", "copy", "copy_from", "copy_to", "copy_expert", "stream":
     _original = vars(CursorWrapper).get(_name)

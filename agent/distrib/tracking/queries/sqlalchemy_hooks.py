@@ -4,8 +4,9 @@ import sys
 from types import MethodType
 from typing import Any
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine, Pool, event
 
+from distrib.cache.snapshots.libraries import after
 from distrib.cache.snapshots.statements import may_write
 from distrib.tracking.queries.reading import current_reading
 from distrib.tracking.queries.source import AppConnection
@@ -69,3 +70,12 @@ def _note_error(context: Any) -> None:
     """The computation may catch it and return a fallback, which no purge would end."""
     if (reading := current_reading()) and not context.is_pre_ping:
         reading.doubt(f"the database failed: {type(context.original_exception).__name__}")
+
+
+def _note_checkout(_: Pool, has_succeeded: bool) -> None:
+    """A pool's timeout has no event."""
+    if not has_succeeded and (reading := current_reading()):
+        reading.doubt("it got no connection to the database")
+
+
+after(Pool, "connect", _note_checkout)
