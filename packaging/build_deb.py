@@ -39,7 +39,7 @@ def add_python(root: Path, tools: Path) -> str:
     venv = root / "usr/lib/distrib/packaged"
     libraries = venv / "lib" / PYTHON / "site-packages"
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
-    extras = ",".join(project["optional-dependencies"].keys() - {"dev", "track"})
+    extras = ",".join(project["optional-dependencies"].keys() - {"dev"})
     run(sys.executable, "-m", "venv", tools)
     pip = [tools / "bin/pip", "install", "--quiet", "--disable-pip-version-check"]
     run(*pip, "--use-pep517", "--no-compile", "--target", libraries, f".[{extras}]")
