@@ -195,7 +195,7 @@ def test_a_page_says_when_it_is_out_of_date(page, sqlite_cluster):
     sign_in(page, connector)
     expect(page.get_by_text("No node has joined")).to_be_visible()
     sqlite_cluster.node()
-    expect(page.get_by_role("link", name="web-1")).to_be_visible()
+    expect(page.locator("#node-web-1")).to_be_visible()  # until it is ready, it is named twice
     connector.process.terminate()
     connector.process.wait()
     expect(page.get_by_role("status")).to_contain_text("The dashboard does not answer")
