@@ -60,7 +60,11 @@ def test_a_rollout_fills_in_live_and_is_steered(page, sqlite_cluster):
     slow["run"][2] = f"echo working; {slow['run'][2]}"
     first, second = sqlite_cluster.nodes(2, {"slow": slow})
     root = sign_in(page, Connector(sqlite_cluster))
-    page.goto(f"{root}/activity/{sqlite_cluster.fleet.broadcast('slow', batch=1).id}")
+    sent, rollouts = (
+        sqlite_cluster.fleet.broadcast("slow", batch=1),
+        sqlite_cluster.fleet.store.rollouts,
+    )
+    page.goto(f"{root}/activity/{sent.id}")
     expect(page.locator("#answer-web-1[data-status=running] pre")).to_have_text("working")
     press(page, "Pause")
     expect(page.locator("#verdict")).to_have_text("paused")
@@ -71,6 +75,10 @@ def test_a_rollout_fills_in_live_and_is_steered(page, sqlite_cluster):
     expect(page.get_by_label("End it where")).to_be_checked()  # an update leaves the menu alone
     expect(page.get_by_label("End it where")).to_be_focused()
     page.keyboard.press("Escape")
+    # A Resume from before the wave was judged is refused, since that verdict may be a new pause.
+    wait_for(lambda: rollouts.get(sent.id)[1].judged)
+    version = rollouts.get(sent.id)[0].version
+    expect(page.locator("[name=progress]").first).to_have_value(str(version))
     press(page, "Resume")
     second.wait_at_gate()
     expect(page.locator("#summary")).to_contain_text("Resumed")

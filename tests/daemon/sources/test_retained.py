@@ -119,7 +119,8 @@ def test_the_last_good_one_stays_when_newer_ones_fail_everywhere(sqlite_cluster,
     wait_for(lambda: good.report().retained)
     assert catch_up(cluster.node("new", DEPLOY)).lines() == ["v1"]
     assert [it.lines() for it in nodes] == [["v1"], ["v1"]]
-    assert all("ended failed" in waiting_for(it)[0] for it in nodes)
+    # A node learns of the withdrawal at its next heartbeat, and is not ready before or after it.
+    wait_for(lambda: all("ended failed" in waiting_for(it)[0] for it in nodes))
 
 
 def test_one_that_succeeds_somewhere_stays_and_is_not_retained_anew_for_a_few(sqlite_cluster):
