@@ -4,7 +4,6 @@ import fcntl
 import os
 import secrets
 import stat
-import tempfile
 import threading
 from array import array
 from collections.abc import Iterable
@@ -26,6 +25,7 @@ from distrib.cache.layout import (
     Slots,
 )
 from distrib.cache.mapping import map_words
+from distrib.common.files import publish_file
 from distrib.common.grammar import Tags
 from distrib.errors import ConfigError
 
@@ -167,12 +167,4 @@ def _nanoseconds() -> int:
 def _create(path: Path) -> None:
     words = array("Q", [UNTOUCHED]) * layout.WORDS
     words[FORMAT], words[FILE_ID], words[LEASE_END] = MAGIC, secrets.randbits(64), 0
-    fd, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-    try:
-        with open(fd, "wb") as file:
-            os.fchmod(fd, 0o644)
-            file.write(words)
-        os.replace(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise
+    publish_file(path, words.tobytes())

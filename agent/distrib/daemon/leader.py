@@ -45,8 +45,7 @@ class LeaderDuties(Part):
             return
         if self._sweep_due:
             seconds = MISSED_HEARTBEATS * self._me.settings.heartbeat
-            # In a large fleet only some ask in each heartbeat, which is as good as all.
-            retry_after = max(seconds, self._me.settings.heartbeat * (self._me.fleet_size // 10))
+            retry_after = max(seconds, self._me.contention_pause)
             leads = self._lease.hold(seconds, retry_after)
             self._advance_at = 0 if leads else math.inf
             self._talliers = dict.fromkeys(self._talliers, self._advance_at)

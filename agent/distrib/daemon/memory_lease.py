@@ -22,6 +22,7 @@ from functools import partial
 
 from distrib.cache.writer import Writer
 from distrib.daemon.loop.part import Part
+from distrib.daemon.node.config import NodeConfig
 from distrib.daemon.pipeline.delivery import Answered, Delivery, Runnable
 from distrib.daemon.pipeline.lanes import Execution
 from distrib.daemon.pipeline.pipeline import Pipeline
@@ -38,6 +39,11 @@ from distrib.handlers.kinds.memory import Memory
 _FAILED = f"{CLEAR_CACHE} failed before its memory step, so no Cache serves until a run gets there"
 #: In heartbeats: after so long, the draining agent should have made a pass.
 _PASS_DUE = 0.75
+
+
+def leased_steps(config: NodeConfig) -> list[Memory]:
+    handler = next((it for it in config.handlers.values() if it.takes_purges), None)
+    return [it for it in handler.actions() if isinstance(it, Memory)] if handler else []
 
 
 class MemoryLease(Part):
@@ -64,8 +70,7 @@ class MemoryLease(Part):
         pipeline.lanes.on_start.append(self._note_start)
 
     def on_config(self) -> None:
-        handler = next((it for it in self._me.config.handlers.values() if it.takes_purges), None)
-        steps = [it for it in handler.actions() if isinstance(it, Memory)] if handler else []
+        steps = leased_steps(self._me.config)
         for writer in self._writers() - {it.writer for it in steps}:
             writer.end_lease(allow_stale=False)  # purges will now be `ok` without reaching it
             writer.close()

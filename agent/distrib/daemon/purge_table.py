@@ -25,7 +25,6 @@ from distrib.fleet.store.purges import GRANT, Pending
 _BUSY_POLL, _IDLE_POLL = 0.05, 0.1
 #: For this long after it has found a row, it polls as if it were busy.
 _STAYS_BUSY = 10
-_CONTENDERS = 10
 #: In heartbeats. A whole counted pass must lie between any node's two, however slow the table is.
 _COUNT_EVERY, _LONGEST_REST = 0.25, 0.6
 
@@ -46,13 +45,11 @@ class PurgeDrain(Part):
 
     def on_heartbeat(self) -> None:
         heartbeat = self._me.settings.heartbeat
-        # In a large fleet only some ask for the lease in each heartbeat, which is as good as all.
-        retry_after = heartbeat * (self._me.fleet_size // _CONTENDERS)
         may = not self.is_stopping and time.monotonic() > self._refused_until
         holds = (
             may
             and self._store.purges.has_table()
-            and self._lease.hold(GAP * heartbeat, retry_after)
+            and self._lease.hold(GAP * heartbeat, self._me.contention_pause)
         )
         self._drain_at = 0 if holds else math.inf
         if may and not holds:  # another agent drains it now

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distrib.daemon.loop.part import Part
+from distrib.daemon.memory_lease import leased_steps
 from distrib.daemon.pipeline.delivery import Runnable
 from distrib.daemon.pipeline.pipeline import Pipeline
 from distrib.errors import SetupError
@@ -22,7 +23,6 @@ from distrib.fleet.model.scopes import Scope
 from distrib.fleet.send.numbering import number
 from distrib.fleet.store import topics
 from distrib.fleet.store.purges import TABLE_SENDER, Pending
-from distrib.handlers.kinds.memory import Memory
 from distrib.registry.sql.connections.link import Step
 from distrib.registry.sql.purges import ReadRows
 from distrib.registry.sql.statements import Statement
@@ -34,7 +34,7 @@ from distrib.tracking.tags import WATCHED
 
 #: In heartbeats. `distrib watch` tells the agents at once, but a restore does not.
 _ASK_EVERY = 30
-_CONTENDERS, _TRIES = 10, 5
+_TRIES = 5
 _KEY = "digest"
 
 
@@ -54,9 +54,7 @@ class TableWatch(Part):
 
     def on_config(self) -> None:
         self.close()
-        handlers = (it for it in self._me.config.handlers.values() if it.takes_purges)
-        steps = (it for handler in handlers for it in handler.actions())
-        self._files = [it.writer.path for it in steps if isinstance(it, Memory)]
+        self._files = [it.writer.path for it in leased_steps(self._me.config)]
         self.on_join(False)
 
     def on_join(self, rewound: bool) -> None:
@@ -120,8 +118,7 @@ class TableWatch(Part):
 
     def _look_at_catalog(self) -> bool:
         """False if it has found that no table is watched."""
-        heartbeat = self._me.settings.heartbeat
-        if not self._lease.hold(GAP * heartbeat, heartbeat * (self._me.fleet_size // _CONTENDERS)):
+        if not self._lease.hold(GAP * self._me.settings.heartbeat, self._me.contention_pause):
             return True
         digest = b'"%s"' % self._query(catalog.DIGEST)[0][0]
         if (seen := self._sql.get(topics.WATCHED, _KEY)) and seen.body == digest:

@@ -3,13 +3,13 @@
 An application may be connected to another database with the same tables, such as a copy.
 """
 
-import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+
+from distrib.common.files import publish_file
 
 #: The same on a primary and on its replicas.
 DATABASE = (
@@ -39,15 +39,7 @@ def read_origin(memory_file: str) -> DatabaseOrigin | None:
 
 def write_origin(memory_file: Path, origin: DatabaseOrigin) -> None:
     memory_file.parent.mkdir(parents=True, exist_ok=True)
-    fd, draft = tempfile.mkstemp(prefix=f".{memory_file.name}.", dir=memory_file.parent)
-    try:
-        with open(fd, "wb") as file:
-            os.fchmod(fd, 0o644)
-            file.write(msgspec.json.encode(origin))
-        os.replace(draft, _beside(memory_file))
-    except OSError:
-        os.unlink(draft)
-        raise
+    publish_file(_beside(memory_file), msgspec.json.encode(origin))
 
 
 def remove_origin(memory_file: Path) -> None:

@@ -9,6 +9,8 @@ from distrib.daemon.node.journal import Release
 from distrib.daemon.node.problems import Problems
 from distrib.fleet.model.instances import MISSED_HEARTBEATS, Cursor, new_incarnation
 
+_CONTENDERS = 10
+
 
 class ThisNode:
     def __init__(self, config: NodeConfig, alias: str | None, log: Logger) -> None:
@@ -49,6 +51,11 @@ class ThisNode:
     @property
     def settings(self) -> InstanceSettings:
         return self.config.parsed.instance
+
+    @property
+    def contention_pause(self) -> float:
+        """In a large fleet only some ask for a duty in each heartbeat, which is as good as all."""
+        return self.settings.heartbeat * (self.fleet_size // _CONTENDERS)
 
     @property
     def labels(self) -> dict[str, str]:

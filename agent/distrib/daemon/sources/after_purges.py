@@ -48,7 +48,7 @@ class AfterPurgesSource(RetryingSource):
         if self._is_holder and _KEY not in self.runs and not self.may_start(_KEY):
             return  # it has failed here, so the lease may run out and another node may try
         heartbeat = self.me.settings.heartbeat
-        retry_after = heartbeat * max(MISSED_HEARTBEATS, self.me.fleet_size // 10)
+        retry_after = max(MISSED_HEARTBEATS * heartbeat, self.me.contention_pause)
         may = self.me.config.after_purges is not None and not self.is_stopping
         self._is_holder = may and self._lease.hold(MISSED_HEARTBEATS * heartbeat, retry_after)
         if not self._is_holder:

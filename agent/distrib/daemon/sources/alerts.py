@@ -42,7 +42,7 @@ class AlertSource(RetryingSource):
 
     def on_heartbeat(self) -> None:
         heartbeat = self.me.settings.heartbeat
-        retry_after = heartbeat * max(MISSED_HEARTBEATS, self.me.fleet_size // 10)
+        retry_after = max(MISSED_HEARTBEATS * heartbeat, self.me.contention_pause)
         may = self.me.config.on_failure is not None and not self.is_stopping
         self._may_have_more = may and self._lease.hold(MISSED_HEARTBEATS * heartbeat, retry_after)
 
