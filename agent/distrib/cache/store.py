@@ -109,7 +109,7 @@ class EntryTable:
         entry.slots += tuple(slots)
         entry.tags_added += len(new)
         entry.latest = min(entry.latest, until)
-        self._describe(entry, Basis(old.tags | new, old.marks), entry.expires)
+        self._describe(entry, old.tags | new, old.marks, entry.expires, is_from_primary=False)
         return True
 
     def judge(self, key_hash: int, frame: Frame, basis: Basis, slots: Collection[Slots]) -> float:
@@ -131,8 +131,7 @@ class EntryTable:
         entry.date, entry.sequence = basis.date, frame.sequence
         entry.trust, entry.checked, entry.checked_at = self._trust, frame.sequence, at
         marks = entry.marks | {self._group(entry.key_hash)}
-        made_from = Basis(basis.tags, marks, is_from_primary=basis.is_from_primary)
-        self._describe(entry, made_from, expires)
+        self._describe(entry, basis.tags, marks, expires, basis.is_from_primary)
         if replaced := self.entries.get(key):
             self._drop(replaced)
         self._make_room(size)
@@ -148,16 +147,24 @@ class EntryTable:
             index[name], entry.index = entry, (index, name)
 
     def set_expiry(self, entry: CacheEntry, expires: float) -> None:
-        self._describe(entry, entry.basis, expires)
+        old = entry.basis
+        self._describe(entry, old.tags, old.marks, expires, old.is_from_primary)
 
-    def _describe(self, entry: CacheEntry, made_from: Basis, expires: float) -> None:
+    def _describe(
+        self,
+        entry: CacheEntry,
+        tags: frozenset[str],
+        marks: frozenset[int],
+        expires: float,
+        is_from_primary: bool,
+    ) -> None:
         entry.expires = min(entry.latest, expires)
         entry.basis = Basis(
-            made_from.tags,
-            made_from.marks,
+            tags,
+            marks,
             expires=entry.expires,
             file_id=entry.trust.view.file_id,
-            is_from_primary=made_from.is_from_primary,
+            is_from_primary=is_from_primary,
         )
         self._first_expiry = min(self._first_expiry, entry.expires)
 

@@ -172,6 +172,5 @@ def at_commit(action: Callable[[], object]) -> bool:
     """Runs it at the commit of each transaction in which the caller has written, if any."""
     writing = [it for it in claimed() if isinstance(it, TransactionSnapshot) and it.has_written]
     for it in writing:
-        if action not in it.at_end[-8:]:  # each statement of a long transaction may ask for it
-            it.at_end.append(action)
+        it.at_end.append(action)
     return bool(writing)
