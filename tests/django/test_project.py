@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
@@ -15,9 +13,9 @@ import sqlalchemy as sa
 
 from support.cluster import Cluster
 from support.nodes import catch_up, succeed
-from support.processes import Child, environment
 from support.purges import engine_for
 from support.servers.ports import HOST
+from support.servers.web import start_web_server
 from support.waiting import wait_for
 
 PAGE = "/p/%C3%A9?colour=red"
@@ -37,12 +35,7 @@ class Site:
         database |= {"USER": url.username, "PASSWORD": url.password}
         env = {"SHOP_DATABASE": json.dumps(database), "DISTRIB_MEMORY": node.folder / "memory"}
         env |= {"PYTHONPATH": Path(__file__).parent, "SHOP_REDIS": redis.url}
-        with socket.create_server((HOST, 0)) as listener:
-            self.port, fd = listener.getsockname()[1], listener.fileno()
-            argv = [sys.executable, "-m", server, *SERVERS[server].format(fd=fd).split()]
-            argv += ["--log-level", "warning"]
-            process = Child(argv, cwd=node.folder, env=environment(env), pass_fds=[fd])
-        cleanup.callback(process.destroy)
+        self.port = start_web_server(server, SERVERS[server], node.folder, env, cleanup)
         node.start(wait=False)
 
     def get(self, path):

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +19,10 @@ import pytest
 from examples.conftest import Site
 from examples.manual import ManualPage
 from support.nodes import catch_up, reload
-from support.processes import Child, environment
+from support.processes import environment
 from support.servers import database_of, find_program
 from support.servers.ports import HOST, Port
+from support.servers.web import start_web_server
 from support.waiting import wait_for
 from support.watched import WatchedDatabase
 
@@ -86,12 +86,7 @@ class Shop:
         self.db, self.node, self.memory = db, node, memory
         env = {"PYTHONPATH": HERE, "DJANGO_SETTINGS_MODULE": "shop.settings", **VARIANTS[server]}
         env |= {"SHOP_URL": db.url, "SHOP_TENANT": tenant, "DISTRIB_MEMORY": memory}
-        with socket.create_server((HOST, 0)) as listener:
-            self.port, fd = listener.getsockname()[1], listener.fileno()
-            argv = [sys.executable, "-m", server, *COMMANDS[server].format(fd=fd).split()]
-            argv += ["--log-level", "warning"]
-            process = Child(argv, cwd=node.folder, env=environment(env), pass_fds=[fd])
-        cleanup.callback(process.destroy)
+        self.port = start_web_server(server, COMMANDS[server], node.folder, env, cleanup)
 
     def ask(self, path, method="GET", **options):
         return ask(self.port, path, method, **options)
